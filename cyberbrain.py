@@ -152,6 +152,11 @@ def some(items: Sequence[str], most: int = 5, gap: str = ", ") -> str:
     return gap.join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
+def pairwise(items: Sequence[T]) -> Iterator[tuple[T, T]]:
+    """Python 3.9 has no `itertools.pairwise`, and must load this file to say that it is too old."""
+    return zip(items, items[1:])  # noqa: RUF007
+
+
 def fingerprint(text: str) -> str:
     """Return 16 hex digits that stand for a text. Citations and ledgers hold them: never change this."""
     data = text.encode("utf-8", "replace")
@@ -292,7 +297,7 @@ def write_file(
 
     `still` is asked at the last moment; if it says no, nothing changes and the result is False.
     """
-    path = realpath(path) if os.path.islink(path) else path
+    path = realpath(path) if os.path.islink(path) else os.path.abspath(path)
     folder, draft = make_private(dirname(path)), draft_of(path)
     remove(draft)
     try:
@@ -394,7 +399,7 @@ REDACTED = "[redacted]"
 VALUE = r"""(?P<value>"[^"\n]++"?|'[^'\n]++'?|`[^`\n]++`|[^\s"'`]++)"""
 ASSIGNED = r"""\\?["'`*]{0,2}[ \t]{0,20}(?P<sign>:=|=>|=(?!=)|:)\*{0,2}[ \t]{0,20}\\?""" + VALUE
 PASSWORD = r"pass(?:word|wort|wd|phrase)|kennwort|(?<![a-z])(?:pwd|pw)|(?<=_)pass"
-KEY = r"secret(?:_key_base)?|token|credentials?|_auth|(?:api|access|account|private|secret)[ -]?key|_key"
+KEY = r"secret(?:_key_base)?|token|credentials?|_auth|(?:api|access|account|private|secret)[ _-]?key|_key"
 PLACEHOLDER = (
     r"(?i)\$[a-z_{(][\w{}():./ -]*$|\$[{(]|[<{\[(]|%[s(]|%\w+%|[*x.…•_-]+$|(?:your|my)[_ -](?:\w+[_ -])?"
     r"(?:pass|token|key|secret)|(?:~|\.\.?)?/[a-z.][\w.-]*(?:/|$)|[a-z]+://|\.env|!\w+$"
@@ -558,13 +563,17 @@ def drop_private(text: str) -> str:
     return "".join(kept)
 
 
-def redact(text: str) -> str:
-    text, kept, done = drop_private(text), [], 0
+def masked(text: str) -> str:
+    kept, done = [], 0
     for start, end, _ in find_secrets(text):
         if start >= done:
             kept += [text[done:start], REDACTED]
         done = max(done, end)
     return "".join(kept) + text[done:]
+
+
+def redact(text: str) -> str:
+    return masked(drop_private(text))
 
 
 def redacted_start(text: str, size: int) -> str:
@@ -915,24 +924,15 @@ def find_fences(lines: list[str]) -> dict[int, int]:
 
 
 def without_comments(lines: list[str]) -> list[str]:
-    """Blank out the HTML comments that are not in code. Line numbers stay."""
-    last = max((number for number, line in enumerate(lines) if "-->" in line), default=-1)
-    fences, shown, hidden, code_until = find_fences(lines) if last >= 0 else {}, list(lines), False, 0
-    for number, line in enumerate(lines[: last + 1]):
-        if not hidden:
-            code_until = max(code_until, fences.get(number, 0))
-            if number < code_until or "<!--" not in line:
-                continue
-        kept: list[str] = []
-        for piece in re.split("(<!--|-->)", line):
-            if piece == "<!--" and not (kept and kept[-1].endswith("`")):
-                hidden = True
-            elif hidden:
-                hidden = piece != "-->"
-            else:
-                kept.append(piece)
-        shown[number] = "".join(kept).rstrip() + "\n"
-    return shown
+    """Blank out the HTML comments that are not in code. Line numbers stay, and an unclosed one hides nothing."""
+    text = "".join(line.rstrip("\r\n") + "\n" for line in lines)
+    code = {number for start, end in find_fences(lines).items() for number in range(start, end)}
+    kept, done, number = [], 0, 0
+    for comment in re.finditer(r"(?<!`)<!--(?:[^<-]++|<(?!!--)|-(?!->))*+-->", text):
+        number += text.count("\n", done, comment.start())
+        kept += [text[done : comment.start()], comment[0] if number in code else "\n" * comment[0].count("\n")]
+        number, done = number + comment[0].count("\n"), comment.end()
+    return lines_of("".join(kept) + text[done:])
 
 
 def split_blocks(lines: list[str], first: int = 0) -> list[Block]:
@@ -1432,14 +1432,15 @@ def out_of_date(valid_from: str, invalid_at: str) -> str:
 # ── Words ─────────────────────────────────────────────────────────────────────────────────────────
 
 STOP_WORDS = """
-a about am an and any are as at be been being but by can could d did didn do does doesn doing don for from
-had has have having he her him his how i if in into is isn it its just ll m many may me might much must my
-no not of on or our re s shall she should so some t than that the their them then there these they this
-those to too us ve very was we were what when where which who whom whose why will with would you your
-aber als auch auf aus bei das dass dem den der des die du ein eine einem einen einer eines er es fuer fur
-haben hat hatte hatten ich ihr ihre im ist kann man mit nach nicht oder sein seine sich sie sind uber ueber
-um und vom von wann war waren warum welche welchem welchen welcher welches wem wen wer werden wie wir wird
-wo wurde wurden zu zum zur
+a about also am an and another any are as at be because been being both but by can could couldn d did didn do
+does doesn doing don done during for from had has have having he her him his how i if in into is isn it its
+just ll m many may me might more most much must my no not of on or other our re s shall she should shouldn so
+some such t than that the their them then there these they this those to too us ve very was we were what when
+where which while who whom whose why will with would wouldn you your
+aber als auch auf aus bei das dass dem den der des die diese diesem diesen dieser dieses du ein eine einem
+einen einer eines er es fuer fur haben hat hatte hatten ich ihr ihre ihrem ihren ihrer im ist kann man mit
+nach nicht oder sein seine seinem seinen seiner sich sie sind uber ueber um und viele vom von wann war waren
+warum welche welchem welchen welcher welches wem wen wer werden wie wir wird wo wurde wurden zu zum zur
 """
 # Common verbs whose forms no stemmer connects.
 IRREGULAR = """
@@ -1534,10 +1535,24 @@ def root_of(word: str) -> str:
     """Cut off the ending that a word's other forms may not share."""
     if not word.isalpha():
         return word
-    for ending in ("ations", "ation", "ings", "ing", "ies", "ied", "ed", "es", "en", "ly", "s", "e", "y"):
+    for ending in ("ations", "ation", "ings", "ing", "ies", "ied", "ed", "es", "en", "s", "e", "y"):
         if word.endswith(ending) and len(root := word.removesuffix(ending)) >= 4:
             return root[:-1] if len(root) > 4 and root[-1] == root[-2] else root
     return word if word.isascii() else word[: max(4, len(word) - 2)]
+
+
+def needles_of(word: str) -> list[str]:
+    """Return strings that find a word's forms among terms: its root's beginning, or a short word's endings."""
+    short = re.fullmatch(r"([a-z]{2}([a-z]))(?:s|(es?)|\2?(?:ed|ing))?", word)
+    if not short:
+        needles = [f" {root_of(word)}" if word.isalpha() and len(word) > 3 else f" {word} "]
+    elif short[3]:
+        needles = [f" {short[1]}e", f" {short[1]}ing "]
+    else:
+        endings = ("", "s", "ed", "ing", short[2] + "ed", short[2] + "ing", "e" if len(word) in (5, 6) else "")
+        needles = [f" {short[1]}{ending} " for ending in dict.fromkeys(endings)]
+    others = (f" {form} " for form in irregular_forms().get(word, []))
+    return needles + [form for form in others if not form.startswith(tuple(needles))]
 
 
 # ── Index ─────────────────────────────────────────────────────────────────────────────────────────
@@ -1844,51 +1859,44 @@ def peek_index(project: Project, use: Callable[[Index], T]) -> T | None:
 # ── Ranking ───────────────────────────────────────────────────────────────────────────────────────
 #
 # 1. FTS5's BM25 picks the k_lex most promising parts.
-# 2. Each is scored again by BM25 over finer clues: the query's words in any form, its neighbouring
-#    words side by side, and its four-letter pieces, which match inflections and compounds in any language.
-# 3. The leaders gain what their opening and their best passage score, and that passage is the hit.
+# 2. Each is scored again by BM25 over finer clues: the query's words in any form and as typed, its
+#    neighbouring words side by side, and its four-letter pieces, which match inflections and compounds
+#    in any language.
+# 3. The leaders gain what the same clues score in their opening and in their best passage, which is the hit.
 
 MOST_WORDS = 24
-W = dict(
-    pair=0.5,
-    gram=0.45,
-    exact=0.3,
-    lead=0.5,
-    passage=0.6,
-    k1=1.5,
-    b=0.9,
-    pk=0.6,
-    pb=0.5,
-    nb=0.5,
-    second=0.8,
-    local=1.0,
-    ppair=0.5,
-    gl=0.5,
-    pgram=0.0,
-    near=0.0,
-    uni=1.0,
-    stop=0.0,
-)
+# What each kind of clue counts for, beside a word of the query in any form.
+AS_TYPED, STOP_WORD, PAIR, PIECE, CHARACTER = 0.3, 0.3, 0.5, 0.3, 0.6
+# What the opening and the best passage add to a part's score, and what a neighbouring block lends to a passage.
+OPENING, PASSAGE, NEIGHBOUR = 0.3, 0.4, 0.4
+SECOND_PASSAGE = 0.7
 RING_COST = 0.02
+CANDIDATES_SQL = """
+SELECT rowid, terms FROM cbl_fts WHERE rowid IN (
+    SELECT rowid FROM cbl_fts WHERE cbl_fts MATCH ? AND (1 << (rowid & 7)) & ?
+    ORDER BY bm25(cbl_fts, 1, 0.5) * (1 - (rowid & 7) * 0.01), rowid DESC LIMIT ?)
+"""
 
 
 @record
-class Word:
-    """A word of the query: how FTS5 finds it, how `str.count` does, and how rare it is."""
+class Clue:
+    """Something to count among a text's terms. For a word of the query, the index knows how many parts hold it."""
 
-    text: str
-    search: str
     needles: list[str]
+    share: float
+    word: str = ""
     found: int = 0
-    weight: float = 0
+    weight: float = 0  # its share times its rarity
 
 
 @record
 class Query:
-    words: list[Word]
-    pairs: list[tuple[str, float]]
+    words: list[Clue]
+    finer: list[Clue]
     literals: list[str]
     match: str
+    total: int  # parts in the index
+    dropped: int  # words of a long query that are left out
 
 
 @record
@@ -1911,160 +1919,132 @@ def rarity(found: float, total: float) -> float:
     return ln(1 + (max(total, found) - found + 0.5) / (found + 0.5))
 
 
-def count_matches(index: Index, search: str) -> int:
-    return int(index.rows("SELECT count(*) FROM cbl_fts WHERE cbl_fts MATCH ?", search)[0][0])
+def count_matches(index: Index, match: str) -> int:
+    return int(index.rows("SELECT count(*) FROM cbl_fts WHERE cbl_fts MATCH ?", match)[0][0])
 
 
-def look_up(index: Index, text: str) -> Word:
+def match_forms(word: str) -> str:
     """Words hold only letters and digits, so between quotes none of them is FTS5 syntax."""
-    forms, root = irregular_forms().get(text, [text]), root_of(text)
-    needles = [f" {root}"] if len(root) >= 4 and root.isalpha() else [f" {text} "]
-    if len(root) < 4 and text.isascii() and text.isalpha() and len(text) > 1:
-        needles += [f" {text}s ", f" {text}{text[-1]}ing ", f" {text}{text[-1]}ed ", f" {text}ed ", f" {text}ing "]
-    elif text.endswith("s") and len(text) == 4:
-        needles.append(f" {text[:3]} ")
-    needles += [f" {form} " for form in forms if not f" {form} ".startswith(needles[0])]
-    search = " OR ".join(f'"{form}"' for form in forms)
-    return Word(text, search, needles, count_matches(index, search))
+    return " OR ".join(f'"{form}"' for form in irregular_forms().get(word, [word]))
 
 
-def widen(word: Word) -> str:
+def match_widely(clue: Clue, loosely: bool) -> list[str]:
     """Also search for a rare word's inflections, for compounds that hold it, and for its own halves."""
-    text, root = word.text, root_of(word.text)
-    if len(root) < 4 or not text.isalpha() or len(text) > 50:
-        return word.search
-    searches = [word.search, f'"{root}"*', f'"0{root}"*']
-    if not word.found:
-        for at in range(4, len(text) - 3):
-            halves = [f'"{text[:at]}"', f'"{text[at:]}"']
-            searches.append(
-                halves[1] if len(text) - at >= 7 else halves[0] if at >= 7 else "(" + " AND ".join(halves) + ")"
-            )
-    return " OR ".join(searches)
+    word, root = clue.word, root_of(clue.word)
+    if len(root) < 4 or not word.isalpha() or len(word) > 50:
+        return []
+    start = root[: 5 if clue.found else 4] if loosely else root[: max(8, len(word) - 2)]
+    matches = [f'"{start}"*', f'"0{start}"*']
+    for at in range(4, len(word) - 3) if clue.found < 1 + loosely else ():
+        halves = [f'"{word[:at]}"', f'"{word[at:]}"']
+        telling = [half for half in halves if loosely or len(half) > 8]
+        matches += telling or [f"({' AND '.join(halves)})"]
+    return matches
+
+
+def finer_clues(sequence: list[str], words: list[str], literals: list[str]) -> list[Clue]:
+    shares = {f" {word} ": STOP_WORD for word in sequence[:MOST_WORDS] if word in stop_words()}
+    shares |= {f" {word} ": AS_TYPED for word in words if not is_unspaced(word)}
+    pairs = [(left, right) for left, right in pairwise(sequence) if left in words or right in words]
+    for left, right in pairs[: 2 * MOST_WORDS]:
+        shares[f" {left} {root_of(right)}"] = PAIR * (2 if is_unspaced(left) and is_unspaced(right) else 1)
+    shares |= {f" {' '.join(words_of(literal))} ": 1 for literal in literals}
+    grams = dict.fromkeys(f" {word} "[at : at + 4] for word in words for at in range(min(len(word), 24) - 1))
+    return [Clue([needle], share) for needle, share in [*shares.items(), *((g, PIECE) for g in list(grams)[:80])]]
 
 
 def parse_query(index: Index, text: str, candidates: int) -> Query:
     total, sequence = index.meta().get("parts", 0), words_of(text)
     unique = list(dict.fromkeys(sequence + other_spellings(text)))
-    words = [look_up(index, word) for word in [w for w in unique if w not in stop_words()] or unique]
-    most = MOST_WORDS * (2 if any(is_unspaced(word.text) for word in words) else 1)
-    words = sorted(words, key=lambda word: word.found or (total if len(words) > most else 0))[:most]
-    for word in words:
-        word.weight = rarity(word.found, total) * (W["uni"] if is_unspaced(word.text) else 1)
-    searches = [widen(word) if word.found < candidates else word.search for word in words]
-    weights, pairs = {word.text: word.weight for word in words}, {}
-    for left, right in zip(sequence, [*sequence[1:], ""]):
-        if left in weights or right in weights:
-            pairs[f" {left} {root_of(right)}"] = 1.0
-            if is_unspaced(left) and is_unspaced(right):
-                searches.append(f'"{left} {right}"')
-                pairs[f" {left} {right}"] = 2.0
+    words = [
+        Clue([], CHARACTER if is_unspaced(word) else 1, word, count_matches(index, match_forms(word)))
+        for word in [word for word in unique if word not in stop_words()] or unique
+    ]
+    most = MOST_WORDS * (2 if any(is_unspaced(clue.word) for clue in words) else 1)
+    dropped = max(0, len(words) - most)
+    words = sorted(words, key=lambda clue: clue.found or total * bool(dropped))[:most]
+    kept, matches = [clue.word for clue in words], []
+    for clue in words:
+        clue.needles = needles_of(clue.word)
+        matches += [match_forms(clue.word), *(match_widely(clue, len(sequence) > 2) if clue.found < candidates else ())]
+    matches += [f'"{a} {b}"' for a, b in pairwise(sequence) if a in kept and is_unspaced(a) and is_unspaced(b)][:most]
     # An identifier, path or version counts most where it stands exactly as it was typed.
-    pieces = (piece.strip("\"'`.,;:!?()[]<>").casefold() for piece in text.split())
-    literals = [piece for piece in dict.fromkeys(pieces) if piece.isascii() and len(words_of(piece)) > 1][:8]
-    searches += [f'"{" ".join(words_of(literal)[:20])}"' for literal in literals]
-    match = " OR ".join(dict.fromkeys(searches))
+    pieces = (piece.strip("\"'`.,;:!?()[]<>").lower() for piece in text.split())
+    literals = [p for p in dict.fromkeys(pieces) if p.isascii() and "'" not in p and 1 < len(words_of(p)) < 20][:8]
+    match = " OR ".join(dict.fromkeys(matches + [f'"{" ".join(words_of(literal))}"' for literal in literals]))
     quoted = [" ".join(words_of(phrase)) for phrase in re.findall('["“„]([^"“”„]++)["”“]', text)]
     phrases = " AND ".join(f'"{phrase}"' for phrase in quoted[:8] if phrase)
-    return Query(words, list(pairs.items())[:most], literals, f"{phrases} AND ({match})" if phrases else match)
-
-
-def find_candidates(index: Index, query: Query, shelves: set[int], most: int) -> list[tuple[int, str]]:
-    """Return the best parts with their terms. The journal has its own pool, so it crowds out no note."""
-    found = []
-    for pool in (shelves - {JOURNAL}, shelves & {JOURNAL}):
-        if pool:
-            found += index.rows(
-                "SELECT rowid, terms FROM cbl_fts WHERE rowid IN (SELECT rowid FROM cbl_fts WHERE cbl_fts MATCH ?"
-                " AND (1 << (rowid & 7)) & ? ORDER BY bm25(cbl_fts, 1, 0.5) * (1 - (rowid & 7) * 0.01), rowid DESC LIMIT ?)",
-                query.match,
-                sum(1 << shelf for shelf in pool),
-                most,
-            )
-    return found
+    # A question may misquote; if nothing holds its phrase, the rest of it still counts.
+    if phrases and (len(" ".join(quoted).split()) == len(sequence) or count_matches(index, phrases)):
+        match = f"{phrases} AND ({match})"
+    return Query(words, finer_clues(sequence, kept, literals), literals, match, total, dropped)
 
 
 def tally(texts: list[str], needles: list[str]) -> list[int]:
-    if len(needles) == 1:
-        needle = needles[0]
-        return [text.count(needle) for text in texts]
-    return [sum(map(text.count, needles)) for text in texts]
+    first = needles[0]
+    counts = [text.count(first) for text in texts]
+    for needle in needles[1:]:
+        counts = [count + text.count(needle) for count, text in zip(counts, texts)]
+    return counts
 
 
-def bm25(clues: Iterable[tuple[float, Sequence[float]]], sizes: list[float], k1: float) -> list[float]:
-    """Sum weighted, saturating counts for each text; `sizes` says how much a text's length dampens them."""
-    scores = [0.0] * len(sizes)
-    for weight, counts in clues:
-        weight *= k1 + 1
+def damping(sizes: Sequence[float], usual: float, k1: float, b: float) -> list[float]:
+    """BM25's constant for each text: the count at which a clue gives half of all that it can."""
+    return [k1 * (1 - b + b * size / usual) for size in sizes]
+
+
+def score_parts(query: Query, texts: list[str]) -> list[tuple[float, list[Clue]]]:
+    """Return each text's score and the clues that it holds. This also settles the clues' weights."""
+    sizes = [len(text) for text in texts]
+    halves = damping(sizes, sum(sizes) / len(sizes), k1=1.5, b=0.9)
+    scores, held = [0.0] * len(texts), [list[Clue]() for _ in texts]
+    for clue in query.words + query.finer:
+        counts = tally(texts, clue.needles)
+        found = max(clue.found, len(counts) - counts.count(0))
+        clue.weight = clue.share * rarity(found, query.total if clue.word else len(texts) + 25)
         for at, count in enumerate(counts):
             if count:
-                scores[at] += weight * count / (count + k1 * sizes[at])
-    return scores
+                scores[at] += clue.weight * count / (count + halves[at])
+                held[at].append(clue)
+    return list(zip(scores, held))
 
 
-def damping(texts: Sequence[str], share: float, usual: float = 0) -> list[float]:
-    usual = usual or sum(map(len, texts)) / len(texts)
-    return [1 - share + share * len(text) / usual for text in texts]
-
-
-def score_parts(query: Query, texts: list[str]) -> list[float]:
-    def by_pool(needle: str, weight: float) -> tuple[float, list[int]]:
-        counts = tally(texts, [needle])
-        return weight * rarity(len(counts) - counts.count(0), max(len(texts), 50)), counts
-
-    clues = [(word.weight, tally(texts, word.needles)) for word in query.words]
-    clues += [by_pool(pair, W["pair"] * weight) for pair, weight in query.pairs]
-    grams = {}
-    top = max(word.weight for word in query.words)
-    for word in query.words:
-        if len(word.text) > 1:
-            padded = f" {word.text[:24]} "
-            clues.append((W["exact"] * word.weight, tally(texts, [padded])))
-            grams |= {padded[at : at + 4]: (word.weight / top) ** W["gl"] for at in range(len(padded) - 3)}
-    clues += [by_pool(gram, W["gram"] * weight) for gram, weight in list(grams.items())[:80]]
-    return bm25(clues, damping(texts, W["b"]), W["k1"])
-
-
-def score_passages(query: Query, part: int, terms: str, score: float) -> list[Passage]:
+def score_passages(part: int, terms: str, score: float, clues: list[Clue], usual: float) -> list[Passage]:
     """Score each block of a part together with its neighbours and the title; return the best two."""
-    title, *blocks = terms.split("\n")
-    clues, opening, held = [], [], {}
-    for word in query.words:
-        if any(needle in terms for needle in word.needles):
-            in_title, *counts = tally([title, *blocks], word.needles)
-            beside = zip([0, *counts], counts, [*counts[1:], 0])
-            held[word.text] = near = [own + W["nb"] * (before + after) + in_title for before, own, after in beside]
-            clues.append((word.weight, near))
-            opening.append((word.weight, [in_title + counts[0]]))
-    clues += [(W["ppair"] * 3 * weight, tally(blocks, [pair])) for pair, weight in query.pairs if pair in terms]
-    sizes = damping(blocks, W["pb"], 250)
-    score += W["lead"] * bm25(opening, sizes[:1], W["pk"])[0]
-    local = bm25(clues or [(0.01, tally(blocks, [root_of(query.words[0].text)]))], sizes, W["pk"])
-    order = sorted(range(len(blocks)), key=lambda at: -local[at])
-    picks = order[:1] + [at for at in order if abs(at - order[0]) > 2 and local[at] > local[order[0]] / 2][:1]
+    texts = terms.split("\n")
+    blocks = texts[1:]
+    halves = damping([len(block) for block in blocks], usual, k1=0.6, b=0.5)
+    local, words = [0.0] * len(blocks), [list[str]() for _ in blocks]
+    for clue in clues:
+        in_title, *counts = tally(texts, clue.needles)
+        opening = in_title + counts[0]
+        score += OPENING * clue.weight * opening / (opening + halves[0])
+        for at, (before, own, after) in enumerate(zip([0, *counts], counts, [*counts[1:], 0])):
+            if own or before or after or in_title:
+                count = own + in_title + NEIGHBOUR * min(1, before + after)
+                local[at] += clue.weight * count / (count + halves[at])
+                if clue.word:
+                    words[at].append(clue.word)
+    best, *others = sorted(range(len(blocks)), key=lambda at: -local[at])
+    picks = [best, *[at for at in others if abs(at - best) > 2 and local[at] > local[best] / 2][:1]]
     return [
-        Passage(
-            part,
-            at,
-            (score + W["passage"] * local[at] + 0.001) * W["second"] ** place,
-            frozenset(text for text, near in held.items() if near[at]),
-        )
+        Passage(part, at, (score + PASSAGE * local[at] + 0.001) * SECOND_PASSAGE**place, frozenset(words[at]))
         for place, at in enumerate(picks)
     ]
 
 
 def rank(index: Index, query: Query, shelves: set[int], candidates: int, leaders: int) -> list[Passage]:
-    found = find_candidates(index, query, shelves & index.shelves, candidates)
+    """Return the passages of the best parts. The journal has a pool of its own, so it crowds out no note."""
+    masks = [sum(1 << shelf for shelf in pool & index.shelves) for pool in (shelves - {JOURNAL}, shelves & {JOURNAL})]
+    found = [row for mask in masks if mask for row in index.rows(CANDIDATES_SQL, query.match, mask, candidates)]
     if not found:
         return []
-    scored = sorted(zip(score_parts(query, [terms for _, terms in found]), found), reverse=True)
-    journal = [item for item in scored if item[1][0] & 7 == JOURNAL]
-    others = [item for item in scored if item[1][0] & 7 != JOURNAL]
-    return [
-        passage
-        for score, (part, terms) in others[:leaders] + journal[:leaders]
-        for passage in score_passages(query, part, terms, score)
-    ]
+    texts = [terms for _, terms in found]
+    usual = sum(map(len, texts)) / sum(text.count("\n") for text in texts)
+    scored = sorted(zip(found, score_parts(query, texts)), key=lambda item: (-item[1][0], item[0][0] & 7, -item[0][0]))
+    journal, others = ([item for item in scored if (item[0][0] & 7 == JOURNAL) == wanted] for wanted in (True, False))
+    best = others[:leaders] + journal[:leaders]
+    return [passage for row, result in best for passage in score_passages(row[0], row[1], *result, usual)]
 
 
 def find_symbols(index: Index, text: str, shelves: set[int], most: int) -> list[Passage]:
@@ -2083,6 +2063,7 @@ def find_symbols(index: Index, text: str, shelves: set[int], most: int) -> list[
 REPLY_SIZE = 6000
 LONGEST_REPLY = 24_000
 PAGE_SIZE = 20_000
+HIT_SIZE = 350  # the least that a hit is given
 OUTDATED = 0.4  # what is left of a superseded or expired hit's score
 HIT_SQL = "SELECT path, name, facts, blocks FROM cbl_parts JOIN cbl_files f ON f.id = file WHERE cbl_parts.id = ?"
 SUCCESSORS_SQL = (
@@ -2114,14 +2095,10 @@ def load_hit(index: Index, query: Query, passage: Passage) -> Hit | None:
     for path, name, stored, listed in index.rows(HIT_SQL, passage.part):
         facts, rows = json.loads(stored), json.loads(listed)
         blocks = [Block(start, start + text.count("\n") + 1, text, 0, citation) for start, text, citation, _ in rows]
+        text = blocks[passage.block].text.lower()
         for literal in query.literals:
-            exact = re.compile(rf"(?<!\w){re.escape(literal)}(?!\w|\.\d)", re.IGNORECASE).search
-            places = [at for at, block in enumerate(blocks) if literal in block.text.lower() and exact(block.text)]
-            if places and (
-                passage.block in places or len(query.literals) == 1 == len(query.pairs) - len(words_of(literal)) + 2
-            ):
-                passage.block = passage.block if passage.block in places else places[0]
-                passage.score *= 1 + len(words_of(literal)) / max(len(query.words), len(words_of(literal)))
+            if literal in text and re.search(rf"(?<!\w){re.escape(literal)}(?!\w|\.\d)", text):
+                passage.score *= 1 + min(1, len(words_of(literal)) / len(query.words)) ** 2
         if rows[passage.block][1] == rows[passage.block][3] and passage.block + 1 < len(rows):
             passage.block += 1  # A heading stands for the text below it.
         successors = facts.get("superseded_by", [])
@@ -2167,12 +2144,14 @@ def search(
     query = parse_query(index, text, candidates)
     query.literals *= exact
     if query.words:
-        passages = rank(index, query, shelves, candidates, candidates if query.literals else most + 8)
+        passages = rank(
+            index, query, shelves, candidates, candidates if query.literals and len(query.words) < 6 else most + 4
+        )
     else:
         passages = find_symbols(index, text.strip(), shelves, most + 1) if text.strip() else []
     hits = order_hits([hit for passage in passages if (hit := load_hit(index, query, passage))], most)
-    if len(hits) < most < len(passages) - 7 and candidates < 1000:  # Copies of one text filled the pool.
-        return search(index, text, shelves, most + len(passages), candidates * 4)
+    if len(hits) < most < len({passage.part for passage in passages}) < 500:  # Copies of one text took the lead.
+        return search(index, text, shelves, 4 * most, 4 * candidates, exact)
     return query, hits
 
 
@@ -2206,11 +2185,10 @@ def best_place(query: Query, text: str, room: int) -> tuple[int, int]:
     pieces = [(piece.start(), piece[0]) for piece in re.finditer(r"[^\n.。]{1,200}+[^\s.。]{0,40}+", text)]
     if len(pieces) < 2 or not query.words:
         return 0, 0
-    terms = [terms_of(piece) for _, piece in pieces]
-    clues = [(word.weight, tally(terms, word.needles)) for word in query.words]
-    clues += [(word.weight / 4, tally(terms, [root_of(word.text)])) for word in query.words if len(word.text) > 3]
-    clues += [(1, tally(terms, [pair])) for pair, _ in query.pairs]
-    scores = bm25(clues, [1.0] * len(terms), 0.3)
+    terms, scores = [terms_of(piece) for _, piece in pieces], [0.0] * len(pieces)
+    for clue in query.words + query.finer:
+        for at, count in enumerate(tally(terms, clue.needles)):
+            scores[at] += clue.weight * bool(count)
     best = pieces[scores.index(max(scores))][0]
     lead = min(best - room // 4, len(text) - room)
     return next(start for start, _ in pieces if start >= lead) if lead > 0 else 0, best
@@ -2219,7 +2197,7 @@ def best_place(query: Query, text: str, room: int) -> tuple[int, int]:
 def excerpt(query: Query, hit: Hit, room: int) -> tuple[str, int]:
     """Return the passage with as much around it as fits, and the number of the line that matched."""
     block, blocks = hit.block, hit.blocks
-    whole = redact(block.text)
+    whole = masked(block.text)
     if len(whole) > room or "\n" in whole:
         start, best = best_place(query, whole, room)
     else:
@@ -2230,11 +2208,11 @@ def excerpt(query: Query, hit: Hit, room: int) -> tuple[str, int]:
     first = last = hit.passage.block
     heading = hit.heading if hit.heading != block.text and len(whole) + len(hit.heading) < room else ""
     room -= len(whole) + len(heading) + 1
-    for at in (last + 1, first - 1, last + 2, first - 2):
+    for at in [first + side * step for step in range(1, 6) for side in (1, -1)]:
         beside = 0 <= at < len(blocks) and at in (first - 1, last + 1) and hit.passage.shelf != WIKI
         if beside and len(blocks[at].text) < room and not re.match("#{1,6} ", blocks[at].text):
             first, last, room = min(first, at), max(last, at), room - len(blocks[at].text) - 1
-    return redact("\n".join([heading, *(block.text for block in blocks[first : last + 1])]).lstrip("\n")), line
+    return masked("\n".join([heading, *(block.text for block in blocks[first : last + 1])]).lstrip("\n")), line
 
 
 def unforged(text: str, marks: str = "") -> str:
@@ -2247,14 +2225,16 @@ def unforged(text: str, marks: str = "") -> str:
 
 
 def present(project: Project, query: Query, hits: list[Hit], size: int) -> tuple[list[str], list[Json]]:
-    """Render as many hits as fit into `size` characters, sharing the room among them."""
+    """Render as many hits as fit into `size` characters, with more room for the better ones."""
     texts, rows = [], []
     for number, hit in enumerate(hits):
         marks, path = marks_of(project, hit), project.show(hit.path)
         head = f"{hit.block.citation} {one_line(hit.name)} ({one_line(path)}:{{}})" + f" [{'; '.join(marks)}]" * bool(
             marks
         )
-        room = min(max(size // (len(hits) - number), 400 + len(head)), 1500, size) - len(head) - 12
+        left = len(hits) - number
+        share = HIT_SIZE + max(0, size - HIT_SIZE * left) * 2 // (left + 1)
+        room = min(max(share, len(head) + 200), 1500, size) - len(head) - 12
         if room < 80:
             break
         text, line = excerpt(query, hit, room)
@@ -2311,9 +2291,9 @@ def recall_id(
 ) -> Reply:
     """Return the note behind a citation: all of it, or the page of it that holds the passage."""
     found, block = resolve(project, citation, all)
-    body, at = redact(found.body), 0
+    body, at = masked(found.body), 0
     if found.shelf == BRAIN:  # Its other entries may be about other projects.
-        body = redact(block.text if block else "\n\n".join(entry.text for entry in found.blocks))
+        body = masked(block.text if block else "\n\n".join(entry.text for entry in found.blocks))
     elif block:
         at = max(0, body.find(block.text[:200]))
     size = len(body) + 1 if whole and not page else PAGE_SIZE
@@ -2395,7 +2375,7 @@ def entries_of(page: Page) -> list[Entry]:
     for block in page.blocks:
         if block.text.startswith(("## ", "##\t")):
             title, _, body = block.text[3:].partition("\n")
-            dated = re.match(rf"\s*+[\[(]?(?:{DATE})[\])]?[\s—–:-]*", title)
+            dated = re.match(rf"\s*+[\[(]?(?:{DATE})[\])]?\s*+[—–:-]{0, 2}", title)
             if page.name.startswith("PROJECTS"):
                 day = read_day(" ".join(line for line in body.split("\n") if label_of(line) == "As of")) or day
                 title = section_project(block)
@@ -2469,7 +2449,7 @@ def says_nothing_new(new: list[str], old: str) -> bool:
 
 def title_for(text: str) -> str:
     sentence = re.split(r"(?<=[.!?;])\s|[\n。]", text.strip())[0]
-    return shorten(" ".join(sentence.split()[:7]), 60).rstrip(".,;: ")
+    return shorten(one_line(" ".join(sentence.split()[:7])), 60).strip(".,;: ") or "Note"
 
 
 def entry_body(kind: str, text: str, source: str, german: bool) -> str:
@@ -2742,7 +2722,7 @@ def rule_room(budget: int) -> int:
 
 
 def context_item(citation: str, title: str, body: str) -> str:
-    return f"[{citation}] {one_line(title)}\n{unforged(redact(body), '#')}".rstrip() + "\n\n"
+    return f"[{citation}] {one_line(title)}\n{unforged(masked(body), '#')}".rstrip() + "\n\n"
 
 
 def in_force(rules: list[Page]) -> list[Page]:
@@ -2785,7 +2765,7 @@ def render_brain(project: Project, room: int, problems: list[str]) -> str:
     while any(queues):
         turn = min((number for number, queue in enumerate(queues) if queue), key=lambda number: used[number])
         entry = queues[turn].pop()
-        item = context_item(entry.block.citation, redact(entry.block.text.partition("\n")[0][3:]), entry.body)
+        item = context_item(entry.block.citation, masked(entry.block.text.partition("\n")[0][3:]), entry.body)
         if size_of(item) <= room:
             kept[turn].append(item)
             room, used[turn] = room - size_of(item), used[turn] + size_of(item)
@@ -4072,7 +4052,7 @@ def page_title(page: Page) -> str:
 
 def page_summary(page: Page) -> str:
     prose = (b.text for b in page.blocks[:2] if b.end and not b.level and not b.text.startswith(("- ", "`")))
-    return gist(next(prose, ""), 160)
+    return gist(re.sub(WIKILINK, r"\1", next(prose, "")), 160)
 
 
 def write_index(vault: str) -> None:
@@ -5074,7 +5054,7 @@ def forget(project: Project, target: str, purge: bool = False) -> Reply:
 
 REMINDER_SIZE = 1500
 REMINDER_LEAD = "From this project's memory (ring 2), in case it applies:\n"
-R = dict(share=0.5, words=2, mass=1.6, unknown=1.0)
+STRONG_MATCH = 1.7  # in words that only one note holds
 
 
 def reminders_switch(root: str = "") -> str:
@@ -5082,28 +5062,21 @@ def reminders_switch(root: str = "") -> str:
     return join(root, dirname(CONFIG), "reminders") if root else setup_path("reminders")
 
 
-def is_strong(query: Query, hit: Hit, total: int, by_share: bool) -> bool:
-    """Tell whether a passage holds several of the query's rarer words, and most of what the query says."""
-    unique = rarity(1, total)
-    weights = {word.text: min(word.weight / unique, 1) * (0.4 if is_unspaced(word.text) else 1) for word in query.words}
-    held = sum(weights[text] for text in hit.passage.words)
-    share = held / sum(weights.values())
-    return (
-        len(hit.passage.words) >= R["words"]
-        and held >= R["mass"]
-        and (share >= R["share"] or held >= (4 if by_share else 3))
-    )
+def is_strong(query: Query, hit: Hit, share: float) -> bool:
+    """Tell whether a passage holds several of the query's rarer words, and this share of what the query says."""
+    weights = {clue.word: min(clue.weight / rarity(1, query.total), 1) for clue in query.words}
+    held = sum(weights[word] for word in hit.passage.words)
+    needed = share / 2 if held >= 4 else share
+    return held >= STRONG_MATCH and held >= needed * (sum(weights.values()) + query.dropped)
 
 
-def reminders(project: Project, text: str, seen: str, by_share: bool) -> tuple[str, list[str]]:
+def reminders(project: Project, text: str, seen: str, share: float) -> tuple[str, list[str]]:
     """Return at most three strong matches that this session has not had, and what to know them by."""
 
     def find(index: Index) -> tuple[Query, list[Hit]]:
         index.refresh(most=300)
         query, hits = search(index, text[:2000].replace('"', " "), {2, BRAIN}, 3, 20, False)
-        return query, [
-            hit for hit in hits[:6] if query.words and is_strong(query, hit, index.meta()["parts"], by_share)
-        ]
+        return query, [hit for hit in hits[:6] if query.words and is_strong(query, hit, share)]
 
     if (found := peek_index(project, find)) is None:
         with suppress(Busy), locked(project.store, 0):
@@ -5182,9 +5155,8 @@ def remind(session: Session, event: str, text: str, store: str) -> None:
         return
     if exists(reminders_switch()) or exists(reminders_switch(session.root)):
         project = find_project(session.folder, store)
-        found, keys = (
-            reminders(project, text, session.reminded, event == "user-prompt-submit") if project.store else ("", [])
-        )
+        share = 0.5 if event == "user-prompt-submit" else 0.3  # Much of a command and its error is noise.
+        found, keys = reminders(project, text, session.reminded, share) if project.store else ("", [])
         if found:
             with changing(session) as state:
                 state.reminded = " ".join([*state.reminded.split(), *keys])
@@ -5253,7 +5225,7 @@ def run_hook(arguments: list[str]) -> int:
     """Handle one host event. Whatever goes wrong is logged and never reaches the session."""
     try:
         words = [word for argument in arguments for word in argument.split("=", argument.startswith("--"))]
-        options = dict(zip(words, words[1:]))
+        options = dict(pairwise(words))
         event, host = next((word for word in words if word in EVENTS), ""), HOSTS.get(options.get("--host", "claude"))
         if not event or not host:
             raise Problem(f"unknown event or host in: {' '.join(arguments)}")
@@ -5927,7 +5899,7 @@ def list_notes(project: Project, ring: int | None = None) -> Reply:
         elif shelf in others and ring in (None, RING_OF[shelf]):
             others[shelf] += 1
     entries = brain_entries(project.brain, project.name) if ring in (None, 2) else []
-    brain = [{"citation": e.block.citation, "title": redact(e.title), "file": e.page.name} for e in entries]
+    brain = [{"citation": e.block.citation, "title": masked(e.title), "file": e.page.name} for e in entries]
     lines += [one_line(f"{entry['citation']} {entry['file']}: {entry['title']}") for entry in brain]
     lines += [
         f"and {counted(others[shelf], noun)}"
