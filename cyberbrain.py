@@ -220,6 +220,12 @@ def tilde(path: str) -> str:
 
 def inside(path: str, folder: str) -> bool:
     """Tell whether a path stays within a folder once links are followed."""
+    if path.startswith(folder + "/") and "/.." not in path:
+        below = path
+        while len(below) > len(folder) and not os.path.islink(below):
+            below = below.rpartition("/")[0]
+        if below == folder:  # No link on the way, which spares the costly realpath.
+            return True
     return (realpath(path) + "/").startswith(realpath(folder).rstrip("/") + "/")
 
 
@@ -453,9 +459,9 @@ def token_pattern(shape: str) -> str:
     return rf"(?<![A-Za-z0-9_-])(?P<value>{shape})"
 
 
-# What it is; words of which the lower-cased text must hold one (compiling a pattern costs a hook more
-# than all else that it does); the pattern; the judge of its `value`. Every repeat is bounded or
-# possessive, so the time is linear.
+# What it is; words of which the lower-cased text must hold one, with ~ for a space (compiling a pattern
+# costs a hook more than all else that it does); the pattern; the judge of its `value`. Every repeat is
+# bounded or possessive, so the time is linear.
 SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | None]] = [
     (
         "private key",
@@ -494,8 +500,13 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
         lambda value, match: is_random(value, match) or len(value) >= 20 or value.endswith("="),
     ),
     ("token", "cookie:", r"(?i)cookie: ?(?P<value>[\w.-]{1,60}+=[^\"'\n]{8,}+)", None),
-    ("password", "pass pw kennwort", rf"(?i)(?:{PASSWORD}){ASSIGNED}", is_password),
-    ("key", "secret token key credential _auth", rf"(?i)(?:{KEY}){ASSIGNED}", is_key),
+    ("password", "passw passph _pass pw kennwort", rf"(?i)(?:{PASSWORD}){ASSIGNED}", is_password),
+    (
+        "key",
+        "secret token credential _auth _key -key ikey i~key skey s~key tkey t~key ekey e~key",
+        rf"(?i)(?:{KEY}){ASSIGNED}",
+        is_key,
+    ),
     ("password", "--pass", rf"--pass(?:word|wd|phrase)? +(?!-){VALUE}", is_random),
     ("password", "password identified", r"(?:PASSWORD|(?i:identified by)) (?P<value>'[^'\n]++')", is_literal),
     (
@@ -506,7 +517,7 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
     ),
     (
         "key",
-        "token key secret",
+        "token secret key~is key~laut -key _key",
         rf"(?i)(?:(?:token|secret|api[ _-]key) (?:is|ist|lautet):?|--(?:token|api-key|secret)|_access_key) {VALUE}",
         lambda value, match: len(value) >= 12 and is_random(value, match),
     ),
@@ -528,7 +539,7 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
 
 @cache
 def secret_gates() -> list[tuple[str, int]]:
-    return [(word, number) for number, rule in enumerate(SECRET_RULES) for word in rule[1].split()]
+    return [(word.replace("~", " "), number) for number, rule in enumerate(SECRET_RULES) for word in rule[1].split()]
 
 
 def find_secrets(text: str) -> list[tuple[int, int, str]]:
@@ -564,10 +575,12 @@ def drop_private(text: str) -> str:
 
 
 def masked(text: str) -> str:
+    """Replace every secret, and keep the line numbers."""
     kept, done = [], 0
     for start, end, _ in find_secrets(text):
         if start >= done:
             kept += [text[done:start], REDACTED]
+        kept.append("\n" * text.count("\n", max(start, done), end))
         done = max(done, end)
     return "".join(kept) + text[done:]
 
@@ -1242,6 +1255,7 @@ BRAIN_FILES = {"memory": "MEMORY", "learning": "LEARNINGS", "project": "PROJECTS
 CITATION = r"r[0-4]-[0-9a-f]{12}"
 JOURNAL_MARK = "<!-- cbl "
 EVERY_PROJECT = "*"
+UNREADABLE = -1  # in place of a stamp
 
 
 @record
@@ -1314,51 +1328,40 @@ def sources_of(project: Project, everywhere: bool = False) -> list[Source]:
     return sources
 
 
-def stamp_of(path: str, bound: str) -> int:
-    """Return a number that changes whenever the file does; negative if it may not or cannot be read."""
-    if bound and not inside(path, bound):
-        return -2
+def stamps_in(folder: int, names: list[str]) -> dict[str, int]:
+    """Give each file a number that changes whenever it does. This is most of a recall's time."""
     try:
-        info = os.stat(path)
+        return {name: (i := os.stat(name, dir_fd=folder)).st_ctime_ns + i.st_size + i.st_ino for name in names}
     except OSError:
-        return -1
-    return info.st_ctime_ns + info.st_size + info.st_ino
+        half = len(names) // 2
+        return stamps_in(folder, names[:half]) | stamps_in(folder, names[half:]) if half else {names[0]: UNREADABLE}
 
 
 def survey(source: Source) -> Iterator[tuple[str, dict[str, int]]]:
-    """Yield each folder of a source with the stamps of its pages. This is most of a recall's time."""
+    """Yield each folder of a source with the stamps of its pages."""
     folders = [source.folder]
     for folder in folders:
         try:
-            if source.bound and lexists(folder) and not inside(folder, source.bound):
+            if source.bound and not inside(folder, source.bound):
                 raise PermissionError
             handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            yield dirname(folder), {basename(folder): stamp_of(folder, source.bound)}
+            yield dirname(folder), {basename(folder): UNREADABLE}
             continue
-        stamps = {}
         try:
-            for entry in os.scandir(handle):
-                name = entry.name
-                if name[0] == ".":
-                    continue
-                if not name.endswith((".md", ".MD", ".markdown")):
-                    if source.deep and entry.is_dir(follow_symlinks=False):
-                        folders.append(join(folder, name))
-                    continue
-                try:
-                    info = entry.stat(follow_symlinks=False)
-                except OSError:
-                    stamps[name] = -1
-                    continue
-                stamps[name] = info.st_ctime_ns + info.st_size + info.st_ino
-                if entry.is_symlink():
-                    stamps[name] = stamp_of(join(folder, name), source.bound)
+            names = os.listdir(handle)
+            pages = [name for name in names if name.endswith((".md", ".MD", ".markdown")) and name[0] != "."]
+            if source.deep and len(pages) < len(names):
+                others = (join(folder, name) for name in set(names).difference(pages) if name[0] != ".")
+                folders += sorted(path for path in others if not os.path.islink(path))
+            yield (
+                folder,
+                stamps_in(handle, [n for n in pages if re.fullmatch(source.only, n)] if source.only else pages),
+            )
         finally:
             os.close(handle)
-        yield folder, {n: s for n, s in stamps.items() if re.fullmatch(source.only, n)} if source.only else stamps
 
 
 def paths_of(sources: Iterable[Source]) -> list[tuple[str, Source]]:
@@ -1409,7 +1412,7 @@ def parse_page(path: str, shelf: int, text: str, scope: str = EVERY_PROJECT) -> 
 
 
 def read_page(path: str, source: Source, scope: str = EVERY_PROJECT) -> Page:
-    if source.bound and (os.path.islink(path) or isdir(path)) and not inside(path, source.bound):
+    if source.bound and not inside(path, source.bound):
         raise Problem(f"{tilde(path)} is a link that leads outside, and is not followed; copy it in instead")
     return parse_page(path, source.shelf, decode(read_bytes(path, NOTE_LIMIT), path), scope)
 
@@ -1563,15 +1566,16 @@ INDEX_VERSION = 1
 SCHEMA = (
     "CREATE TABLE cbl_meta(key TEXT PRIMARY KEY, value)",
     "CREATE TABLE cbl_files(id INTEGER PRIMARY KEY, path BLOB UNIQUE, stamp INT, shelf INT, name TEXT,"
-    " key TEXT, updated TEXT, facts TEXT, problem TEXT)",
+    " slug TEXT, key TEXT, updated TEXT, facts TEXT, problem TEXT)",
     "CREATE INDEX cbl_files_key ON cbl_files(key)",
     "CREATE INDEX cbl_files_recent ON cbl_files(updated) WHERE shelf IN (2, 3)",
     "CREATE INDEX cbl_files_problem ON cbl_files(problem) WHERE problem IS NOT NULL",
-    "CREATE TABLE cbl_supersedes(file INT, key TEXT, PRIMARY KEY (file, key))",
-    "CREATE INDEX cbl_supersedes_key ON cbl_supersedes(key)",
+    "CREATE TABLE cbl_supersedes(file INT, name TEXT, PRIMARY KEY (file, name))",
+    "CREATE INDEX cbl_supersedes_name ON cbl_supersedes(name)",
     "CREATE TABLE cbl_parts(id INTEGER PRIMARY KEY, file INT, blocks TEXT)",
     "CREATE INDEX cbl_parts_file ON cbl_parts(file)",
     "CREATE VIRTUAL TABLE cbl_fts USING fts5(terms, tails, tokenize='porter ascii')",
+    "INSERT INTO cbl_fts(cbl_fts, rank) VALUES ('hashsize', 16000000)",  # fewer, larger segments
 )
 TABLES = ("cbl_fts", "cbl_parts", "cbl_supersedes", "cbl_files", "cbl_meta")
 PART_SIZE = 6000
@@ -1611,7 +1615,7 @@ class Index:
         import sqlite3
 
         self.path, self.sources, self.scope, self.wait = path, sources, scope, wait
-        self.shelves = set(range(8))
+        self.shelves = set(range(8))  # those with any file
         self.identity = f"{INDEX_VERSION} {scope} {path}"
         if path != ":memory:":
             if not exists(path):
@@ -1632,7 +1636,7 @@ class Index:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        self.db.execute("PRAGMA synchronous = NORMAL")
+        self.db.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -32000")
         with self.db:
             self.db.execute("BEGIN IMMEDIATE")
             yield
@@ -1706,9 +1710,10 @@ class Index:
     def insert(self, path: str, source: Source) -> bool:
         """Index a file. The result is False if it must be read again next time."""
         page, problem, name, updated = None, None, stem_of(path), ""
-        stamp, settled = stamp_of(path, source.bound if os.path.islink(path) or isdir(path) else ""), True
+        stamp, settled = UNREADABLE, True
         try:
             info = os.stat(path)
+            stamp = UNREADABLE if stat.S_ISDIR(info.st_mode) else info.st_ctime_ns + info.st_size + info.st_ino
             # A second edit within the same tick of the file system's clock would leave the stamp as it is.
             settled = abs(time.time() - info.st_ctime) > (0.02 if info.st_ctime % 1 else 2)
             page = read_page(path, source, self.scope)
@@ -1718,13 +1723,19 @@ class Index:
                 return False
             problem = valid(explain(error))
         facts = json.dumps(facts_of(page)) if page and page.header.end else "{}"
-        row = [os.fsencode(path), stamp * settled, source.shelf, name, page_key(name, source.shelf), updated]
-        file = self.db.execute("INSERT INTO cbl_files VALUES (NULL,?,?,?,?,?,?,?,?)", [*row, facts, problem]).lastrowid
+        row = [os.fsencode(path), stamp * settled, source.shelf, name, slug(name) if source.shelf < BRAIN else None]
+        row += [page_key(name, source.shelf), updated, facts, problem]
+        file = self.db.execute("INSERT INTO cbl_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
         if page and file:
             self.insert_page(page, file)
         return settled
 
     def insert_page(self, page: Page, file: int) -> None:
+        if (safe := masked(whole := "".join(page.lines))) != whole:
+            lines = lines_of(safe)
+            page.header = Header(lines)
+            for block in page.blocks:
+                block.text = text_of(lines[block.start : block.end]) or REDACTED
         header = page.header
         for name in header.items("supersedes") if page.shelf < BRAIN else ():
             self.db.execute("REPLACE INTO cbl_supersedes VALUES (?, ?)", [file, slug(name)])
@@ -1950,6 +1961,8 @@ def finer_clues(sequence: list[str], words: list[str], literals: list[str]) -> l
         shares[f" {left} {root_of(right)}"] = PAIR * (2 if is_unspaced(left) and is_unspaced(right) else 1)
     shares |= {f" {' '.join(words_of(literal))} ": 1 for literal in literals}
     grams = dict.fromkeys(f" {word} "[at : at + 4] for word in words for at in range(min(len(word), 24) - 1))
+    if len(words) == 1:  # Every candidate holds the word somehow, so its ends are enough.
+        grams = dict.fromkeys([root_of(words[0])[:6], words[0][-6:]])
     return [Clue([needle], share) for needle, share in [*shares.items(), *((g, PIECE) for g in list(grams)[:80])]]
 
 
@@ -2065,10 +2078,12 @@ LONGEST_REPLY = 24_000
 PAGE_SIZE = 20_000
 HIT_SIZE = 350  # the least that a hit is given
 OUTDATED = 0.4  # what is left of a superseded or expired hit's score
-HIT_SQL = "SELECT path, name, facts, blocks FROM cbl_parts JOIN cbl_files f ON f.id = file WHERE cbl_parts.id = ?"
-SUCCESSORS_SQL = (
-    "SELECT name FROM cbl_supersedes s JOIN cbl_files f ON f.id = file WHERE s.key = ? AND shelf <= ? AND name != ?"
-)
+HIT_SQL = """
+SELECT path, name, facts, blocks, (
+    SELECT newer.name FROM cbl_supersedes s JOIN cbl_files newer ON newer.id = s.file
+    WHERE s.name = f.slug AND newer.shelf <= f.shelf AND newer.id != f.id)
+FROM cbl_parts p JOIN cbl_files f ON f.id = p.file WHERE p.id = ?
+"""
 
 
 @record
@@ -2077,13 +2092,10 @@ class Hit:
     path: str
     name: str
     facts: Json
-    blocks: list[Block]  # of the whole part
+    block: Block
+    texts: list[str]  # of the whole part
     heading: str
     outdated: list[str]
-
-    @property
-    def block(self) -> Block:
-        return self.blocks[self.passage.block]
 
     @property
     def ring(self) -> int:
@@ -2092,22 +2104,21 @@ class Hit:
 
 def load_hit(index: Index, query: Query, passage: Passage) -> Hit | None:
     """Fetch a passage's text, and settle its score by what only the text and the header tell."""
-    for path, name, stored, listed in index.rows(HIT_SQL, passage.part):
+    for path, name, stored, listed, successor in index.rows(HIT_SQL, passage.part):
         facts, rows = json.loads(stored), json.loads(listed)
-        blocks = [Block(start, start + text.count("\n") + 1, text, 0, citation) for start, text, citation, _ in rows]
-        text = blocks[passage.block].text.lower()
         for literal in query.literals:
+            text = rows[passage.block][1].lower()
             if literal in text and re.search(rf"(?<!\w){re.escape(literal)}(?!\w|\.\d)", text):
                 passage.score *= 1 + min(1, len(words_of(literal)) / len(query.words)) ** 2
         if rows[passage.block][1] == rows[passage.block][3] and passage.block + 1 < len(rows):
             passage.block += 1  # A heading stands for the text below it.
-        successors = facts.get("superseded_by", [])
-        if passage.shelf < BRAIN:
-            successors += [other for (other,) in index.rows(SUCCESSORS_SQL, slug(name), passage.shelf, name)]
+        successors = [successor] if successor else facts.get("superseded_by", [])
         outdated = [f"superseded by {one_line(other)[:120]}" for other in successors[:1]]
         outdated += filter(None, [out_of_date(facts.get("valid_from", ""), facts.get("invalid_at", ""))])
         passage.score *= (1 - RING_COST * RING_OF[passage.shelf]) * (OUTDATED if outdated else 1)
-        return Hit(passage, os.fsdecode(path), name, facts, blocks, rows[passage.block][3], outdated)
+        start, text, citation, heading = rows[passage.block]
+        block = Block(start, start, text, 0, citation)
+        return Hit(passage, os.fsdecode(path), name, facts, block, [row[1] for row in rows], heading, outdated)
     return None
 
 
@@ -2150,7 +2161,8 @@ def search(
     else:
         passages = find_symbols(index, text.strip(), shelves, most + 1) if text.strip() else []
     hits = order_hits([hit for passage in passages if (hit := load_hit(index, query, passage))], most)
-    if len(hits) < most < len({passage.part for passage in passages}) < 500:  # Copies of one text took the lead.
+    # Copies of one text may have taken the lead. An unasked search does without the rest.
+    if exact and len(hits) < most < len({passage.part for passage in passages}) < 500:
         return search(index, text, shelves, 4 * most, 4 * candidates, exact)
     return query, hits
 
@@ -2196,8 +2208,7 @@ def best_place(query: Query, text: str, room: int) -> tuple[int, int]:
 
 def excerpt(query: Query, hit: Hit, room: int) -> tuple[str, int]:
     """Return the passage with as much around it as fits, and the number of the line that matched."""
-    block, blocks = hit.block, hit.blocks
-    whole = masked(block.text)
+    block, whole, texts = hit.block, hit.block.text, hit.texts
     if len(whole) > room or "\n" in whole:
         start, best = best_place(query, whole, room)
     else:
@@ -2209,10 +2220,10 @@ def excerpt(query: Query, hit: Hit, room: int) -> tuple[str, int]:
     heading = hit.heading if hit.heading != block.text and len(whole) + len(hit.heading) < room else ""
     room -= len(whole) + len(heading) + 1
     for at in [first + side * step for step in range(1, 6) for side in (1, -1)]:
-        beside = 0 <= at < len(blocks) and at in (first - 1, last + 1) and hit.passage.shelf != WIKI
-        if beside and len(blocks[at].text) < room and not re.match("#{1,6} ", blocks[at].text):
-            first, last, room = min(first, at), max(last, at), room - len(blocks[at].text) - 1
-    return masked("\n".join([heading, *(block.text for block in blocks[first : last + 1])]).lstrip("\n")), line
+        beside = 0 <= at < len(texts) and at in (first - 1, last + 1) and hit.passage.shelf != WIKI
+        if beside and len(texts[at]) < room and not re.match("#{1,6} ", texts[at]):
+            first, last, room = min(first, at), max(last, at), room - len(texts[at]) - 1
+    return "\n".join([heading, *texts[first : last + 1]]).lstrip("\n"), line
 
 
 def unforged(text: str, marks: str = "") -> str:
@@ -4557,13 +4568,14 @@ def check_claims(vault: str, pages: list[Page], journals: list[Page]) -> Iterato
     cited = {block.citation for page in journals for block in page.blocks}
     seen: dict[tuple[str, str], str] = {}
     for page in pages:
+        folder = dirname(page.path)
         for claim in claims_of(page):
             if cited.isdisjoint(claim.sources):
-                yield Finding("source gone", page.path, f"{claim.block.citation} {gist(claim.text, 80)}")
-            key = dirname(page.path), " ".join(claim.text.casefold().split())
+                yield Finding("source gone", page.path, claim.block.citation)
+            key = folder, " ".join(claim.text.casefold().split())
             if key in seen:
                 yield Finding(
-                    "duplicate", page.path, f"also in {seen[key]}: {gist(claim.text, 80)}", seen[key] == page.name
+                    "duplicate", page.path, f"{claim.block.citation}, also in {seen[key]}", seen[key] == page.name
                 )
             seen[key] = page.name
         if sum(len(line.split()) for line in page.lines) > PAGE_WORDS:
@@ -4622,8 +4634,8 @@ def hygiene(project: Project, fix: bool = False) -> Reply:
                 edit_file(path, lambda text: drop_repeats(path, text))  # noqa: B023
             write_index(vault)
         findings, backlog = check_vault(vault)
-    lines = [f"{f.kind}: {relpath(f.path, vault)} {f.detail}".rstrip() for f in findings]
-    lines = lines[:200] + [f"… and {len(lines) - 200:,} more; --json lists all"] * (len(lines) > 200)
+    lines = [f"{f.kind}: {relpath(f.path, vault)} {f.detail}".rstrip() for f in findings[:200]]
+    lines += [f"… and {len(findings) - 200:,} more; --json lists all"] * (len(findings) > 200)
     lines += [f"Fixed {found - len(findings)}."] * fix + [
         f"{counted(len(findings), 'finding')}; backlog: {counted(backlog, 'entry')}."
     ]

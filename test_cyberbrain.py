@@ -898,7 +898,8 @@ class Notes(Case):
         self.assertRegex(
             (self.box.notes / "r2/404.md").read_text(),
             rf'\A---\nid: [0-9A-HJKMNP-TV-Z]{{26}}\nname: "404"\nring: 2\nkind: lesson\ncreated: {stamp}\n'
-            rf'updated: {stamp}\ntags:\n- deploy\n- "no"\nlinks:\n- release-steps\n---\n\nSee \[\[release-steps\]\]\.\n\Z',
+            rf'updated: {stamp}\ntags:\n- deploy\n- "no"\nlinks:\n- release-steps\n'
+            r"---\n\nSee \[\[release-steps\]\]\.\n\Z",
         )
 
     def test_an_update_keeps_the_other_header_bytes_and_the_trust_tags(self):
@@ -1290,8 +1291,8 @@ class Compiler(Case):
         source = box.hits("upload")[0]["citation"]
         self.assertEqual(
             box.page("deploys"),
-            "# Deploys\n\nHow we ship.\n\n## Pitfalls\n\n- Staging needs the VPN, [redacted]; see [[network]], nowhere. "
-            f"([{source}](../../raw/shop/{TODAY}.md))\n",
+            "# Deploys\n\nHow we ship.\n\n## Pitfalls\n\n- Staging needs the VPN, [redacted]; see "
+            f"[[network]], nowhere. ([{source}](../../raw/shop/{TODAY}.md))\n",
         )
         self.assertEqual(box.found("escape uncited made"), [])
         self.assertEqual((box.hits("vpn")[0]["ring"], box.json("hygiene")["findings"]), (3, []))
@@ -1962,29 +1963,13 @@ class FailingDisks(Case):
         self.assertEqual((done.returncode, done.stderr), (0, ""))
 
 
-FRAGMENTS = [
-    *"--- ## # ``` ~~~ <!-- --> [[ ]] : - ' \" \\ * ( ) [ ] { } , @ = <private> </private> tags: anchors: path:".split(),  # noqa: SIM905
-    *"supersedes: invalid_at: Projekt: Stand: Rule: 2026-13-45 04.12.2026 password token bearer NEAR AND 数 é ß İ ǅ x".split(),  # noqa: SIM905
-    *[
-        "\n",
-        "\n",
-        "\n",
-        "\r\n",
-        "\r",
-        " ",
-        " ",
-        "\t",
-        "\u2028",
-        "\ufeff",
-        "\x1b",
-        "\u0301",
-        "<!-- cbl ",
-        "\n## ",
-        "---\n",
-    ],
-]
-KEYS = "session_id cwd prompt tool_name tool_input command error type message content payload item id method params name arguments query text transcript_path timestamp pages add sources retire _meta"
-VALUES = "user assistant tool_use tool_result event_msg item_completed UserMessage CommandExecution tools/call initialize recall write Bash"
+MARKUP = """--- ## # ``` ~~~ <!-- --> [[ ]] : - ' " \\ * ( ) [ ] { } , @ = <private> </private> tags: anchors: path:
+supersedes: invalid_at: Projekt: Stand: Rule: 2026-13-45 04.12.2026 password token bearer NEAR AND 数 é ß İ ǅ x"""
+FRAGMENTS = [*MARKUP.split(), *"\n\n\n\r  \t\u2028\ufeff\x1b\u0301", "\r\n", "<!-- cbl ", "\n## ", "---\n"]
+KEYS = """session_id cwd prompt tool_name tool_input command error type message content payload item id method params
+name arguments query text transcript_path timestamp pages add sources retire _meta"""
+VALUES = """user assistant tool_use tool_result event_msg item_completed UserMessage CommandExecution tools/call
+initialize recall write Bash"""
 
 
 class Fuzzing(Case):
@@ -2228,9 +2213,10 @@ class RealClients(Case):
             "claude": (".claude/settings.json", '{"env": {}}\n'),
             "codex": (
                 ".codex/config.toml",
-                '# mine\nmodel_provider = "mock"\ncheck_for_update_on_startup = false\n\n[analytics]\nenabled = false\n\n'
-                "[features]\nplugins = false\napps = false\n\n"
-                f'[model_providers.mock]\nname = "mock"\nbase_url = "{url}/v1"\nenv_key = "MOCK_KEY"\nwire_api = "responses"\n\n'
+                '# mine\nmodel_provider = "mock"\ncheck_for_update_on_startup = false\n\n'
+                "[analytics]\nenabled = false\n\n[features]\nplugins = false\napps = false\n\n"
+                f'[model_providers.mock]\nname = "mock"\nbase_url = "{url}/v1"\n'
+                'env_key = "MOCK_KEY"\nwire_api = "responses"\n\n'
                 f'[projects."{box.project}"]\ntrust_level = "trusted"\n',
             ),
             "opencode": (

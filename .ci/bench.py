@@ -33,7 +33,7 @@ EVERYDAY = ["yes", "continue", "run the tests again", "commit and push", "why di
 # A model that answers at once, so that only the script's own share of a compile is timed.
 MODEL = """#!/bin/sh
 source=$(grep -o 'r4-[0-9a-f]\\{12\\}' | tail -n 1)
-printf '{"structured_output": {"pages": [{"name": "new", "add": [{"text": "Of %s.", "sources": ["%s"]}]}]}}' $source $source
+printf '{"structured_output":{"pages":[{"name":"new","add":[{"text":"Of %s.","sources":["%s"]}]}]}}' $source $source
 """
 # Prints the peak memory of the command that it is given, in MB.
 PEAK = """import resource, subprocess, sys
