@@ -461,7 +461,7 @@ def token_pattern(shape: str) -> str:
 
 # What it is; words of which the lower-cased text must hold one, with ~ for a space (compiling a pattern
 # costs a hook more than all else that it does); the pattern; the judge of its `value`. Every repeat is
-# bounded or possessive, so the time is linear.
+# bounded or possessive, so the time is linear. Python before 3.11.5 gets a possessive group wrong: use none.
 SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | None]] = [
     (
         "private key",
@@ -495,7 +495,7 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
     (
         "token",
         "bearer authorization",
-        r"(?i)(?:bearer|authorization[\"']?[:=] ?[\"']?(?:basic|token|bearer|apikey)?+) {0,5}"
+        r"(?i)(?:bearer|authorization[\"']?[:=] ?[\"']?(?>basic|token|bearer|apikey|)) {0,5}"
         r"(?P<value>[\w.~+/=-]{8,}+)",
         lambda value, match: is_random(value, match) or len(value) >= 20 or value.endswith("="),
     ),
@@ -941,7 +941,7 @@ def without_comments(lines: list[str]) -> list[str]:
     text = "".join(line.rstrip("\r\n") + "\n" for line in lines)
     code = {number for start, end in find_fences(lines).items() for number in range(start, end)}
     kept, done, number = [], 0, 0
-    for comment in re.finditer(r"(?<!`)<!--(?:[^<-]++|<(?!!--)|-(?!->))*+-->", text):
+    for comment in re.finditer(r"(?s)(?<!`)<!--(?:(?!<!--).)*?-->", text):
         number += text.count("\n", done, comment.start())
         kept += [text[done : comment.start()], comment[0] if number in code else "\n" * comment[0].count("\n")]
         number, done = number + comment[0].count("\n"), comment.end()
@@ -1688,17 +1688,28 @@ class Index:
         return len(changed)
 
     def update(self, changed: Sequence[tuple[bytes, Source | None]], digest: int | None = None) -> None:
+        """Read or drop some files. A `digest` says that the tables then match all files."""
+        settled = True
         with self.transaction():
-            self.db.execute("DELETE FROM cbl_meta WHERE key = 'digest'")
+            self.db.execute("UPDATE cbl_meta SET value = NULL WHERE key = 'digest'")
             for done, (path, source) in enumerate(progress("indexing", changed), 1):
                 self.delete(path)
-                if source and not self.insert(os.fsdecode(path), source):
-                    digest = None
+                settled &= not source or self.insert(os.fsdecode(path), source)
                 if done % 2000 == 0:  # An interrupted scan keeps what it has, and readers get a turn.
                     self.db.execute("COMMIT")
                     self.db.execute("BEGIN IMMEDIATE")
-            self.db.execute("REPLACE INTO cbl_meta VALUES ('digest', ?)", [digest])
+            if digest is not None:
+                self.db.execute("REPLACE INTO cbl_meta VALUES ('digest', ?)", [digest if settled else None])
             self.db.execute("REPLACE INTO cbl_meta SELECT 'parts', count(*) FROM cbl_parts")
+
+    def read(self, use: Callable[[Index], T], most: float = float("inf")) -> T:
+        """Refresh, then run `use` on one whole state of the tables, even if another process rebuilds them."""
+        while True:
+            self.refresh(most=most)
+            with self.db:
+                self.db.execute("BEGIN")
+                if "digest" in self.meta():
+                    return use(self)
 
     def delete(self, path: bytes) -> None:
         for (file,) in self.rows("SELECT id FROM cbl_files WHERE path = ?", path):
@@ -1840,16 +1851,11 @@ def own_index(project: Project) -> str:
 def query_index(project: Project, use: Callable[[Index], T], everywhere: bool = False, fresh: bool = True) -> T:
     """Run `use` on the project's index. Other projects' text never enters the one in the store."""
 
-    def refreshed(index: Index) -> T:
-        if fresh:
-            index.refresh()
-        return use(index)
-
     places = [spare_index(project.root, project.store, str(everywhere))] if project.root else []
     if own_index(project) and not everywhere:
         places.insert(0, own_index(project))
     scope = EVERY_PROJECT if everywhere else project.name
-    return with_index(places, sources_of(project, everywhere), scope, refreshed)
+    return with_index(places, sources_of(project, everywhere), scope, (lambda index: index.read(use)) if fresh else use)
 
 
 def peek_index(project: Project, use: Callable[[Index], T]) -> T | None:
@@ -2110,7 +2116,7 @@ def load_hit(index: Index, query: Query, passage: Passage) -> Hit | None:
             text = rows[passage.block][1].lower()
             if literal in text and re.search(rf"(?<!\w){re.escape(literal)}(?!\w|\.\d)", text):
                 passage.score *= 1 + min(1, len(words_of(literal)) / len(query.words)) ** 2
-        if rows[passage.block][1] == rows[passage.block][3] and passage.block + 1 < len(rows):
+        while rows[passage.block][1] == rows[passage.block][3] and passage.block + 1 < len(rows):
             passage.block += 1  # A heading stands for the text below it.
         successors = [successor] if successor else facts.get("superseded_by", [])
         outdated = [f"superseded by {one_line(other)[:120]}" for other in successors[:1]]
@@ -2386,7 +2392,7 @@ def entries_of(page: Page) -> list[Entry]:
     for block in page.blocks:
         if block.text.startswith(("## ", "##\t")):
             title, _, body = block.text[3:].partition("\n")
-            dated = re.match(rf"\s*+[\[(]?(?:{DATE})[\])]?\s*+[—–:-]{0, 2}", title)
+            dated = re.match(rf"\s*+[\[(]?(?:{DATE})[\])]?\s*+[—–:-]{{0,2}}", title)
             if page.name.startswith("PROJECTS"):
                 day = read_day(" ".join(line for line in body.split("\n") if label_of(line) == "As of")) or day
                 title = section_project(block)
@@ -3207,7 +3213,7 @@ OWN_TOOLS = tuple(
     f"{form}{server}{gap}" for server in (SERVER, "cyberbrain") for form, gap in (("mcp__", "__"), ("", "_"))
 )
 OWN_COMMAND = (
-    r"""(?:^|[;&|(\n]) *+(?:\w++=\S{0,200}+ ++){0,9}+(?:python3? ++)?["']?(?:[^\s;&|(]{0,300}/)?"""
+    r"""(?:^|[;&|(\n]) *+(?:\w++=\S{0,200}+ ++){0,9}(?:python3? ++)?["']?(?:[^\s;&|(]{0,300}/)?"""
     r"""(?:cbl|cyberbrain\.py)["']?(?:\s|$)"""
 )
 
@@ -4276,7 +4282,6 @@ def build_prompt(vault: str, project: str, batch: list[Raw]) -> str:
     source, text = own_pages(vault, project), "".join(map(prompt_entry, batch))
 
     def related(index: Index) -> tuple[list[str], list[str]]:
-        index.refresh()
         scores: dict[str, float] = {}
         step = -(-len(batch) // 20)
         for at in range(0, len(batch), step):
@@ -4286,7 +4291,7 @@ def build_prompt(vault: str, project: str, batch: list[Raw]) -> str:
         names = index.rows("SELECT name FROM cbl_files ORDER BY updated DESC LIMIT 300")
         return sorted(scores, key=lambda path: -scores[path]), [slug(name) for (name,) in names]
 
-    paths, names = with_index([spare_index(vault, project)], [source], project, related)
+    paths, names = with_index([spare_index(vault, project)], [source], project, lambda index: index.read(related))
     pages, words = "", set(words_of(text)) - stop_words()
     for path in paths:
         if (room := min(RELATED_SIZE // 3, RELATED_SIZE - size_of(pages) - 200)) > 500:
@@ -5086,11 +5091,10 @@ def reminders(project: Project, text: str, seen: str, share: float) -> tuple[str
     """Return at most three strong matches that this session has not had, and what to know them by."""
 
     def find(index: Index) -> tuple[Query, list[Hit]]:
-        index.refresh(most=300)
         query, hits = search(index, text[:2000].replace('"', " "), {2, BRAIN}, 3, 20, False)
         return query, [hit for hit in hits[:6] if query.words and is_strong(query, hit, share)]
 
-    if (found := peek_index(project, find)) is None:
+    if (found := peek_index(project, lambda index: index.read(find, most=300))) is None:
         with suppress(Busy), locked(project.store, 0):
             detach("scan", "-q", "--store", project.store)
         return "", []
@@ -5271,7 +5275,7 @@ def run_job(name: str, *arguments: str) -> int:
 
 # ── Settings files ────────────────────────────────────────────────────────────────────────────────
 
-JSON_TOKEN = r'(?s)"(?:[^"\\]++|\\.)*+"|//[^\n]*+|/\*.*?(?:\*/|\Z)|[{}\[\],:]|[^\s{}\[\],:"/]++|\S'
+JSON_TOKEN = r'(?s)"[^"\\]*+(?:\\.[^"\\]*+)*"|//[^\n]*+|/\*.*?(?:\*/|\Z)|[{}\[\],:]|[^\s{}\[\],:"/]++|\S'
 
 
 @record
