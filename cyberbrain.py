@@ -2,6 +2,7 @@
 """:"
 python="$HOME/.local/share/cyberbrain/python"; [ -x "$python" ] || python=python3
 exec "$python" -IS -c 'import os, sys
+sys.version_info < (3, 11) and sys.exit("cbl: this needs Python 3.11 or later; put one first on the PATH.")
 from importlib.machinery import SourceFileLoader
 del sys.argv[0]
 __file__ = os.path.realpath(sys.argv[0])

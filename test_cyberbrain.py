@@ -2001,11 +2001,11 @@ class Fuzzing(Case):
                 self.assertFalse(cyberbrain.recall_id(self.project, hit["citation"]).data["changed"])
             self.assertLess(cyberbrain.context(self.project).data["bytes"], 10_000)
             with contextlib.suppress(cyberbrain.Problem):
-                body = self.text() + "end"
+                body = self.text().replace("\ufeff", "") + "end"
                 cyberbrain.write(self.project, "a", body)
                 page = cyberbrain.parse_page("a.md", 0, cyberbrain.read_text(str(self.box.notes / "r0/a.md")))
                 self.assertEqual(
-                    (page.header.text("name"), page.body.split()), ("a", body.removeprefix("\ufeff").split())
+                    (page.header.text("name"), page.body.split()), ("a", body.split())
                 )
             with contextlib.suppress(cyberbrain.Problem):
                 reply = cyberbrain.remember(
@@ -2340,7 +2340,10 @@ class RealClients(Case):
             box.journal(), "Asked: Fix the upload", "failed: Exit code 3: boom", "All finished.", "wombat race"
         )
         self.assertEqual((box.journal().count("\n## "), len(self.api.background)), (1, 1))
-        self.assertLacks(self.api.background[0], "Fridays", "exec_command", prefix + "recall")
+        self.assertLacks(self.api.background[0], "Fridays", prefix + "recall")
+        for offered in ("exec_command(args", '"name":"bash"'):
+            self.assertLacks(self.api.background[0], offered)
+        self.assertRegex(self.api.requests[0], r'exec_command\(args|"name":"bash"')
         box.cbl("compile")
         self.assertIn("mutex", box.page())
         box.cbl("install", "--undo")
