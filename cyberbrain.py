@@ -66,8 +66,8 @@ import stat
 import sys
 import time
 import zlib
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, lru_cache
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, cached_property, lru_cache, partial
 from os.path import basename, dirname, exists, expanduser, isdir, join, lexists, realpath, relpath
 
 # ── Foundations ───────────────────────────────────────────────────────────────────────────────────
@@ -84,10 +84,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container, Iterable, Iterator, Sequence
     from dataclasses import dataclass as record
-    from typing import Any, NoReturn, TypeVar
+    from typing import Any, TypeVar
 
     Json = dict[str, Any]
     T = TypeVar("T")
+    Part = TypeVar("Part", bound=str | list[Any])
 else:
 
     def record(cls):
@@ -142,6 +143,11 @@ def one_line(text: str) -> str:
 
 def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1].rstrip() + "…"
+
+
+def when(condition: object, part: Part) -> Part:
+    """Return an optional part of a text or a list: itself, or an empty one."""
+    return part if condition else type(part)()
 
 
 def counted(number: int, noun: str) -> str:
@@ -238,9 +244,9 @@ def names_in(folder: str) -> list[str]:
 
 
 def age(path: str) -> float:
-    """Return the seconds since a file changed; infinity if there is none."""
+    """Return the seconds since a file changed; infinity if there is none. A clock set back stops nothing."""
     try:
-        return time.time() - os.stat(path).st_mtime
+        return abs(time.time() - os.stat(path).st_mtime)
     except OSError:
         return float("inf")
 
@@ -349,7 +355,7 @@ def append_line(path: str, line: str) -> None:
     with open(handle, "ab") as file:
         size = os.fstat(handle).st_size
         torn = size and os.pread(handle, 1, size - 1) != b"\n"
-        file.write(("\n" * bool(torn) + line + "\n").encode("utf-8", "replace"))
+        file.write((when(torn, "\n") + line + "\n").encode("utf-8", "replace"))
 
 
 def read_records(path: str) -> list[Json]:
@@ -403,22 +409,41 @@ def locked(path: str, wait: float = 30) -> Iterator[None]:
 # ── Secrets ───────────────────────────────────────────────────────────────────────────────────────
 
 REDACTED = "[redacted]"
-VALUE = r"""(?P<value>"[^"\n]++"?|'[^'\n]++'?|`[^`\n]++`|[^\s"'`]++)"""
-ASSIGNED = r"""\\?["'`*]{0,2}[ \t]{0,20}(?P<sign>:=|=>|=(?!=)|:)\*{0,2}[ \t]{0,20}\\?""" + VALUE
-PASSWORD = r"pass(?:word|wort|wd|phrase)|kennwort|(?<![a-z])(?:pwd|pw)|(?<=_)pass"
-KEY = r"secret(?:_key_base)?|token|credentials?|_auth|(?:api|access|account|private|secret)[ _-]?key|_key"
+VALUE = r"""(?P<value>"[^"\n]{1,300}+"?|'[^'\n]{1,300}+'?|`[^`\n]{1,300}+`|[^\s"'`]{1,300}+)"""
+# After a label: `: v`, `"] = v`, `: str = v`, ` for staging: v`. The `weak` signs of XML, tables, argument
+# lists and a value on the next line count only before a value that looks random.
+ASSIGNED = (
+    r"""(?: (?:for|für) [\w.-]{1,30}+)?\\?["'`*\]]{0,2}(?:: ?str(?:ing)?(?= ?=))?[ \t]{0,20}"""
+    r"""(?:(?P<weak>:\r?\n[ \t]|\r?\n[ \t]{1,20}value:|>(?=\S)|\||,(?= ?["']))|(?P<sign>:=|=>|=(?!=)|[:：]))"""
+    r"""\*{0,2}[ \t]{0,20}\\?""" + VALUE
+)
+PASSWORD = (
+    r"pass(?:word|wort|wd|phrase)|kennwort|(?<![a-z])(?:pwd|pw)|(?<=_)pass|\bpass(?==)|密码|パスワード|비밀번호|пароль"
+)
+KEY = (
+    r"""secret(?:_key_base)?|token|credentials?|[_"]auth|api-schlüssel"""
+    r"|(?:api|access|account|private|secret)[ _-]?key|_key"
+)
 PLACEHOLDER = (
     r"(?i)\$[a-z_{(][\w{}():./ -]*$|\$[{(]|[<{\[(]|%[s(]|%\w+%|[*x.…•_-]+$|(?:your|my)[_ -](?:\w+[_ -])?"
-    r"(?:pass|token|key|secret)|(?:~|\.\.?)?/[a-z.][\w.-]*(?:/|$)|[a-z]+://|\.env|!\w+$"
-    r"|(?:true|false|null|none|nil|undefined|yes|no|str|string|required|optional|unset|empty|redacted)$"
+    r"(?:pass|token|key|secret)|(?:~|\.\.?)?/[a-z.][\w.-]*(?:/|$)|[a-z]+://|arn:|\.env|!\w+$"
+    r"|(?:true|false|null|none|nil|undefined|yes|no|str|string|required|optional|unset|empty|redacted|pass|password"
+    r"|bcrypt|scrypt|argon2\w*|pbkdf2|sha-?\d+)$"
 )
-CODE = r"[A-Za-z_][A-Za-z_.]*[(\[<]|[A-Za-z_]+(?:\.[A-Za-z_]+)+$|[A-Z]+(?:_[A-Z0-9]+)+$"
+CODE = r"[A-Za-z_][A-Za-z_.]*[(\[]|[A-Z][a-z]+<|[A-Za-z_]+(?:\.[A-Za-z_]+)+$|[A-Z]+(?:_[A-Z0-9]+)+$"
 
 
 def looks_random(value: str) -> bool:
     """Tell a generated or chosen secret from a word of prose."""
     mixed = len(re.findall("[a-z][A-Z]", value)) > 2
     return mixed or bool(re.search(r"[\d!@#$%^&*+]", value))
+
+
+def is_wordy(value: str) -> bool:
+    """Tell names such as `base64-encoded` and `color-primary-500`."""
+    parts = re.split("[-_]", value.strip("-"))
+    plain = all(re.fullmatch(r"(?:[a-z]*|[A-Z]{0,5})\d{0,3}", part) for part in parts)
+    return plain and len(parts) > 1 and any(len(part) > 4 and part[:4].isalpha() for part in parts)
 
 
 def is_literal(value: str, _: re.Match[str]) -> bool:
@@ -440,6 +465,8 @@ def is_exported(match: re.Match[str]) -> bool:
 def is_password(value: str, match: re.Match[str]) -> bool:
     if not is_literal(value, match):
         return False
+    if match["weak"] or (match[0].startswith("PWD") and match.string[match.start() - 1 : match.start()] != "_"):
+        return is_random(value.partition("<")[0], match) and not is_wordy(value) and value[-1] != ":"
     if match["value"][0] in "\"'" or is_exported(match):
         return True
     if re.match(CODE, value) or re.fullmatch(r"(?i)[a-z_]*(?:pass(?:word|wd)?|pwd?)", value):
@@ -450,14 +477,17 @@ def is_password(value: str, match: re.Match[str]) -> bool:
 
 
 def is_key(value: str, match: re.Match[str]) -> bool:
+    value = re.split("[&;<]", value)[0]
     if match[0][:4].lower() == "_key":  # Most names that end so are no secret: cache_key, sort_key.
         return len(value) >= 16 and match[0][:4].isupper() and is_random(value, match)
-    meant = is_exported(match) or (len(value) >= 16 and value.isalpha() and value.islower())
-    return len(value) >= 8 and (is_literal(value, match) if meant else is_random(value, match))
+    if is_exported(match) or (len(value) >= 16 and value.isalpha() and value.islower()):
+        return len(value) >= 8 and is_literal(value, match)
+    named = is_wordy(value) and (match["weak"] or match["value"][0] not in "\"'")
+    return len(value) >= (16 if match["weak"] else 8) and is_random(value, match) and not named
 
 
 def token_pattern(shape: str) -> str:
-    return rf"(?<![A-Za-z0-9_-])(?P<value>{shape})"
+    return rf"(?a)(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[0-9A-F][0-9A-F]))(?P<value>{shape})"
 
 
 # What it is; words of which the lower-cased text must hold one, with ~ for a space (compiling a pattern
@@ -471,7 +501,7 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
         r".*?(?:-----END [A-Z0-9 ]{0,50}-----|\Z))",
         None,
     ),
-    ("key", "sk-", token_pattern(r"sk-(?=[\w-]{0,60}[A-Z0-9]|ant-|proj-)[\w-]{20,}+"), None),
+    ("key", "sk-", token_pattern(r"sk-(?=[\w-]{0,60}?[A-Za-z0-9]{16}|ant-|proj-)[\w-]{20,}+"), None),
     ("key", "k_live_ k_test_ whsec_", token_pattern(r"(?:[sr]k_live|[sr]k_test|whsec)_\w{16,}+"), None),
     ("key", "akia asia", token_pattern(r"A[KS]IA[A-Z0-9]{16}\b"), None),
     ("key", "aiza ya29. gocspx-", token_pattern(r"(?:AIza|ya29\.|GOCSPX-)[\w-]{24,}+"), None),
@@ -489,22 +519,28 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
         token_pattern(r"(?:npm_|hf_|gsk_|xai-|dop_v1_|shpat_)[A-Za-z0-9]{30,}+"),
         None,
     ),
+    ("token", ":aa", r"(?P<value>(?<!\d)\d{8,10}:AA[\w-]{30,}+)", None),
     ("token", "eyj", token_pattern(r"eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+"), None),
     ("token", "hooks.slack /webhooks/", r"(?:slack\.com/services|/api/webhooks)/(?P<value>[\w/-]{30,}+)", None),
     ("token", "sig= key=", r"[?&](?:sig|key)=(?P<value>[\w%+/=-]{20,}+)", is_random),
-    ("password", "@", r"://[^\s:/@]{0,100}+:(?!\d+/)(?P<value>[^\s\"'<>]{1,200})@(?=[\w\[$])", is_literal),
+    ("password", "@", r"://[^\s:/@]{0,100}+:(?!\d+[/?#])(?P<value>[^\s\"'<>]{1,200})@(?=[\w\[$])", is_literal),
     (
         "token",
         "bearer authorization",
         r"(?i)(?:bearer|authorization[\"']?[:=] ?[\"']?(?>basic|token|bearer|apikey|)) {0,5}"
         r"(?P<value>[\w.~+/=-]{8,}+)",
-        lambda value, match: is_random(value, match) or len(value) >= 20 or value.endswith("="),
+        lambda value, match: not is_wordy(value) and (is_random(value, match) or len(value) >= 20 or value[-1] == "="),
     ),
     ("token", "cookie:", r"(?i)cookie: ?(?P<value>[\w.-]{1,60}+=[^\"'\n]{8,}+)", None),
-    ("password", "passw passph _pass pw kennwort", rf"(?i)(?:{PASSWORD}){ASSIGNED}", is_password),
+    (
+        "password",
+        "passw passph _pass pass= pw kennwort 密码 パスワード 비밀번호 пароль",
+        rf"(?i)(?:{PASSWORD}){ASSIGNED}",
+        is_password,
+    ),
     (
         "key",
-        "secret token credential _auth _key -key ikey i~key skey s~key tkey t~key ekey e~key",
+        'secret token credential _auth "auth api-schl _key -key ikey i~key skey s~key tkey t~key ekey e~key',
         rf"(?i)(?:{KEY}){ASSIGNED}",
         is_key,
     ),
@@ -514,13 +550,13 @@ SECRET_RULES: list[tuple[str, str, str, Callable[[str, re.Match[str]], bool] | N
         "password",
         "passw kennwort passphrase",
         rf"(?i)(?:passwor[dt]|passphrase|kennwort)(?:(?: [\w.-]{{1,30}}){{0,4}}? (?:is|ist|lautet|to):?)? {VALUE}",
-        lambda value, match: is_random(value, match) and not re.fullmatch(r"[\d.:/-]+|(?i:argon2|pbkdf2|sha).*", value),
+        lambda value, match: is_random(value, match) and not re.fullmatch(r"[\d.:/-]+", value),
     ),
     (
         "key",
         "token secret key~is key~laut -key _key",
         rf"(?i)(?:(?:token|secret|api[ _-]key) (?:is|ist|lautet):?|--(?:token|api-key|secret)|_access_key) {VALUE}",
-        lambda value, match: len(value) >= 12 and is_random(value, match),
+        lambda value, match: len(value) >= 12 and is_random(value, match) and not is_wordy(value),
     ),
     (
         "password",
@@ -548,18 +584,34 @@ def find_secrets(text: str) -> list[tuple[int, int, str]]:
     lower, found = text.lower(), []
     for number in {number for word, number in secret_gates() if word in lower}:
         kind, _, pattern, judge = SECRET_RULES[number]
-        for match in re.finditer(pattern, text):
+        at, find = 0, re.compile(pattern).search
+        while match := find(text, at):
+            start, at = match.span("value")
             value = match["value"].strip("\"'`").rstrip(".,;:)\\")
-            if value and (judge is None or judge(value, match)):
-                found.append((*match.span("value"), kind))
+            if not value or (judge and not judge(value, match)):
+                at = start  # A harmless value may hold the next label: `sort_key=name&api_key=…`.
+                continue
+            if at - start >= 300 and (rest := re.compile(r"\S++").match(text, at)):
+                at = rest.end()
+            found.append((start, at, kind))
     return sorted(found)
 
 
 def refuse_secrets(*texts: str) -> None:
     for text in texts:
-        for start, _, kind in find_secrets(text):
-            line = text.count("\n", 0, start) + 1
-            raise Problem(f"line {line} holds a {kind}; put it in .env and write the variable's name instead")
+        if found := find_secrets(text):
+            start, _, kind = found[0]
+            before = text[:start].split("\n")
+            place = f"line {len(before)}" + when(before[-1].strip(), f", after {before[-1][-24:].strip()!r},")
+            raise Problem(f"{place} holds a {kind}; put it in .env and write the variable's name instead")
+        if "<private>" in text.lower().replace("`<private>", ""):
+            raise Problem("the text has a <private> span, and would be stored whole; leave the span out")
+
+
+def secret_in(text: str) -> str:
+    """Say where a text's first secret is, if it has one."""
+    found = find_secrets(text)
+    return f"a {found[0][2]} on line {text.count(chr(10), 0, found[0][0]) + 1}" if found else ""
 
 
 def drop_private(text: str) -> str:
@@ -599,7 +651,9 @@ def redacted_start(text: str, size: int) -> str:
 
 def gist(text: str, most: int) -> str:
     """Return a text as one short line that is safe to keep."""
-    return shorten(one_line(redacted_start(text, 2 * most + 4000)), most)
+    # Joining lines can bring a label and its value together, so the line is searched again.
+    line = one_line(redacted_start(text, 2 * most + 4000))
+    return shorten(masked(line) if line != text else line, most)
 
 
 # ── State ─────────────────────────────────────────────────────────────────────────────────────────
@@ -646,32 +700,33 @@ def log(job: str, message: str) -> None:
         append_line(state_path("logs", f"{job}-{day_of()}.log"), line)
 
 
-def failure_path(job: str, project: str) -> str:
-    return state_path("failures", f"{job}-{fingerprint(project)}")
+def failure_path(job: str, journal: str) -> str:
+    """A job's record is kept for each project, which is known by its folder in raw/."""
+    return state_path("failures", f"{job}-{fingerprint(journal)}")
 
 
-def note_failure(job: str, project: str, error: BaseException) -> None:
+def note_failure(job: str, journal: str, error: BaseException) -> None:
     """Log a background failure, and keep it in sight until that job next succeeds."""
-    log(job, f"{project}: failed: {explain(error)}")
+    log(job, f"{basename(journal)}: failed: {explain(error)}")
     with suppress(OSError):
         data = {"time": time.time(), "error": gist(explain(error), 300)}
-        append_line(failure_path(job, project), json.dumps(data))
+        append_line(failure_path(job, journal), json.dumps(data))
 
 
-def done_path(job: str, project: str) -> str:
-    return state_path("done", f"{job}-{fingerprint(project)}")
+def done_path(job: str, journal: str) -> str:
+    return state_path("done", f"{job}-{fingerprint(journal)}")
 
 
-def note_success(job: str, project: str) -> None:
-    remove(failure_path(job, project))
-    touch(done_path(job, project))
+def note_success(job: str, journal: str) -> None:
+    remove(failure_path(job, journal))
+    touch(done_path(job, journal))
 
 
-def failures(project: str, lasting: bool = False) -> list[str]:
+def failures(journal: str, lasting: bool = False) -> list[str]:
     """Describe the jobs whose last run failed; with `lasting`, only those that keep failing."""
     lines = []
     for job in ("capture", "summarize", "compile", "commit"):
-        if seen := read_records(failure_path(job, project)):
+        if seen := read_records(failure_path(job, journal)):
             since = field(seen[0], "time", float)
             if not lasting or len(seen) >= 3 or time.time() - since > DAY:
                 times = counted(len(seen), "time")
@@ -795,14 +850,14 @@ def splice(text: str, start: int, end: int, new: str) -> str:
     if new and before and before[-1] not in "\r\n":
         before += newline
     new = new.replace("\r\n", "\n").replace("\n", newline)
-    return BOM * text.startswith(BOM) + before + new + "".join(lines[end:])
+    return when(text.startswith(BOM), BOM) + before + new + "".join(lines[end:])
 
 
 def insert_paragraph(text: str, at: int, new: str) -> str:
     """Insert lines with a blank line on each side that has other text."""
     lines = lines_of(text)
-    above = "\n" * bool(at and lines[at - 1].strip())
-    below = "\n" * bool(at < len(lines) and lines[at].strip())
+    above = when(at and lines[at - 1].strip(), "\n")
+    below = when(at < len(lines) and lines[at].strip(), "\n")
     return splice(text, at, at, above + new + below)
 
 
@@ -952,7 +1007,7 @@ def without_comments(lines: list[str]) -> list[str]:
 def split_blocks(lines: list[str], first: int = 0) -> list[Block]:
     spans: list[list[int]] = []
     fences, code_until, is_open = find_fences(lines), first, False
-    opening = re.compile(r"(#{1,6})[ \t]|(?:[-*+]|\d{1,3}[.)])[ \t]").match
+    opening = re.compile(r"(#{1,6})[ \t]|(?:[-*+]|\d{1,3}[.)])[ \t]|<!--").match
     for number, line in enumerate(lines):
         if number < code_until:
             continue
@@ -992,7 +1047,7 @@ def split_entries(lines: list[str], first: int = 0) -> list[Block]:
 def cut_blocks(text: str, blocks: Iterable[Block]) -> str:
     gone = {number for block in blocks for number in range(block.start, block.end)}
     kept = [line for number, line in enumerate(lines_of(text)) if number not in gone]
-    return BOM * text.startswith(BOM) + "".join(kept)
+    return when(text.startswith(BOM), BOM) + "".join(kept)
 
 
 # ── Project ───────────────────────────────────────────────────────────────────────────────────────
@@ -1000,6 +1055,7 @@ def cut_blocks(text: str, blocks: Iterable[Block]) -> str:
 STORE = ".cyberbrain"
 CONFIG = ".second-brain/config.md"
 REGISTRY = ".cbl/projects.md"
+UNKNOWN = "-"
 CHOSEN = "chosen"  # in place of a checkout's folder: the person gave the name, and may give it twice
 AGENT_MARKERS = ("CLAUDECODE", "CODEX_SESSION_ID", "OPENCODE", "CYBERBRAIN_AGENT")
 SETTINGS_FILE = "resident_cap_tokens = {}\nn = {}\nk_lex = {}\n"
@@ -1019,7 +1075,7 @@ def settings_text(cap: int = Settings.resident_cap_tokens) -> str:
 
 @record
 class Project:
-    """Where we are. Outside a project only `brain` is set; `vault` is set where sessions are captured."""
+    """Where we are. Outside a project only `brain` is set; `vault` comes from the config."""
 
     brain: str
     root: str = ""
@@ -1028,8 +1084,31 @@ class Project:
     vault: str = ""
     config: str = ""
     remote: str = ""
+    captured: bool = False
     caveat: str = ""
+    brain_unknown: bool = False  # The config, which may name another brain, cannot be read.
     by_agent: bool = False
+
+    @property
+    def journal(self) -> str:
+        return join(self.vault, "raw", self.name)
+
+    @cached_property
+    def section(self) -> str:
+        """Return this project's name in PROJECTS.md. Projects of one name in different vaults get one each."""
+        if not self.root:
+            return ""
+        path, name = setup_path("sections.json"), slug(self.name)
+        keys = [fingerprint(key) for key in (self.config or self.root, self.vault and self.journal) if key]
+        owners = read_state(path)
+        ours = [s for s in owners if f"{slug(s)}-".startswith(f"{name}-") and set(field(owners, s, list)) & set(keys)]
+        taken = name in map(slug, owners)
+        section = ours[0] if ours else f"{self.name}-{keys[-1][:6]}" if taken else self.name
+        if not set(field(owners, section, list)) >= set(keys):
+            with suppress(OSError, Busy), locked(make_private(setup_path()), 1):
+                owners = read_state(path)
+                save_state(path, owners | {section: sorted({*field(owners, section, list), *keys})}, durable=True)
+        return section
 
     def need_store(self) -> str:
         if not self.store:
@@ -1070,6 +1149,18 @@ class Project:
         return Settings(**values)
 
 
+def ignore_private_files(store: str) -> None:
+    """Keep the index, which holds personal text, out of git, also where the .gitignore is someone else's."""
+
+    def complete(text: str) -> str:
+        covered = {"*", "/*"} & set(text.split()) or "cyberbrain.db" in text
+        return text if covered else append_paragraph(text, "cyberbrain.db*\n.light.lock\n" if text else STORE_IGNORE)
+
+    if not os.path.islink(path := join(store, ".gitignore")):
+        with suppress(Problem):
+            edit_file(path, complete, 0o666)
+
+
 def ancestors(folder: str) -> list[str]:
     found = [folder]
     while found[-1] != dirname(found[-1]):
@@ -1099,7 +1190,7 @@ def find_root(start: str) -> tuple[str, str]:
     for folder in ancestors(start):
         if top != main and len(folder) < len(top):
             return find_root(dirname(main))
-        twin = main + folder[len(top) :]
+        twin = main + folder[len(top) :] if top != main else folder
         if folder != home and any(lexists(join(p, mark)) for p in (folder, twin) for mark in (STORE, CONFIG)):
             return folder, twin
     return "", ""
@@ -1121,9 +1212,12 @@ def find_project(start: str, store: str = "") -> Project:
         if project.store and not is_own(project.store):
             raise Problem(f"{tilde(project.store)} is a link or another user's; pass --store to use it anyway")
     project.root, project.name = root, basename(twin)
-    if config := next((join(p, CONFIG) for p in (root, twin) if p and lexists(join(p, CONFIG))), ""):
+    project.config = root and join(root if lexists(join(root, CONFIG)) else twin, CONFIG)
+    if lexists(project.config):
         try:
-            apply_config(project, config)
+            check_config(project.config)
+            project.brain_unknown = True
+            apply_config(project)
         except (Problem, OSError) as error:
             project.caveat = f"capture is off: {explain(error)}"
     return project
@@ -1153,27 +1247,30 @@ def default_vault() -> str:
 
 
 def read_config(path: str) -> dict[str, str]:
-    check_config(path)
     text = read_text(path)
     header, checkout = Header(lines_of(text.removeprefix(BOM).lstrip())), dirname(dirname(path))
     if not header.end and text.strip():
         raise Problem(f"{tilde(path)} has no header of `key: value` lines between two `---`; correct it")
     values = {key.lower(): header.text(key) for key in header.spans}
-    for key in values.keys() - {"vault", "remote", "project", "root", "id"}:
-        raise Problem(f"{tilde(path)}: unknown key {key!r}; it takes vault, remote, project, root and id")
+    for key in values.keys() - {"vault", "remote", "project", "root", "id", "capture"}:
+        raise Problem(f"{tilde(path)}: unknown key {key!r}; it takes vault, remote, project, root, capture and id")
     for key, default in (("vault", default_vault()), ("root", "~")):
         values[key] = os.path.normpath(join(checkout, expanduser(os.path.expandvars(values.get(key) or default))))
     return values
 
 
-def apply_config(project: Project, path: str) -> None:
-    values, checkout = read_config(path), dirname(dirname(path))
+def apply_config(project: Project, afresh: bool = False) -> None:
+    values, place = read_config(project.config), tilde(project.config)
+    chosen, capture = values.get("project", ""), values.get("capture", "on").lower()
     project.brain, project.remote = join(values["root"], "brain"), values.get("remote", "")
-    chosen = values.get("project", "")
+    project.brain_unknown = False
     if chosen and folder_name(chosen) != chosen:
-        raise Problem(f"{tilde(path)}: project {chosen!r} cannot name a folder; try {folder_name(chosen)!r}")
-    project.name = name_project(values["vault"], checkout, values.get("id") or fingerprint(checkout), chosen)
-    project.vault, project.config = values["vault"], path
+        raise Problem(f"{place}: project {chosen!r} cannot name a folder; try {folder_name(chosen)!r}")
+    if capture not in ("on", "off", "true", "false", "yes", "no"):
+        raise Problem(f"{place}: capture is {capture!r}; set it to on or off")
+    checkout = dirname(dirname(project.config))
+    project.name = name_project(values["vault"], checkout, values.get("id") or fingerprint(checkout), chosen, afresh)
+    project.vault, project.captured = values["vault"], capture in ("on", "true", "yes")
 
 
 def folder_name(text: str) -> str:
@@ -1192,11 +1289,16 @@ class Checkout:
     place: str
 
     def same_repository(self, other: Checkout) -> bool:
-        if self.origin != "-" != other.origin:
+        if UNKNOWN not in (self.origin, other.origin):
             return self.origin == other.origin
-        if self.machine == other.machine and self.origin == other.origin:
-            return self.place == other.place
-        return self.first_commit == other.first_commit != "-"
+        if self.id == other.id or (self.machine, self.place) == (other.machine, other.place):  # moved, or set up again
+            return other.first_commit in (UNKNOWN, self.first_commit)
+        # Two repositories side by side that only share a first commit were made from one template.
+        side_by_side = self.machine == other.machine and self.origin == other.origin
+        return not side_by_side and self.first_commit != UNKNOWN and self.first_commit == other.first_commit
+
+    def distinct_name(self) -> str:
+        return f"{self.name[:70]}-{fingerprint(self.id + self.place)[:6]}"
 
     def line(self) -> str:
         return "- " + " | ".join(vars(self).values()) + "\n"
@@ -1215,7 +1317,7 @@ def describe_checkout(folder: str, name: str, identity: str) -> Checkout:
         commits = try_git(folder, "rev-list", "--max-parents=0", "HEAD").out.split()
         origin, first = (part and fingerprint(part + folder[len(top) :]) for part in (address, "".join(commits[-1:])))
     machine = fingerprint(os.uname().nodename + expanduser("~"))
-    return Checkout(name, identity, origin or "-", first or "-", machine, fingerprint(folder))
+    return Checkout(name, identity, origin or UNKNOWN, first or UNKNOWN, machine, fingerprint(folder))
 
 
 def free_name(checkout: Checkout, known: list[Checkout]) -> str:
@@ -1224,21 +1326,23 @@ def free_name(checkout: Checkout, known: list[Checkout]) -> str:
         if checkout.same_repository(other):
             return other.name
     taken = any(other.name.casefold() == checkout.name.casefold() for other in known)
-    return f"{checkout.name[:70]}-{fingerprint(checkout.id)[:6]}" if taken else checkout.name
+    return checkout.distinct_name() if taken else checkout.name
 
 
-def name_project(vault: str, folder: str, identity: str, chosen: str) -> str:
-    """Look a checkout up in the vault's registry, and enter it the first time."""
-    path, identity = join(vault, REGISTRY), folder_name(identity)
-    for known in parse_registry(read_text(path)):
-        if known.id == identity and chosen in ("", known.name):
-            return known.name
-    checkout = describe_checkout(folder, folder_name(basename(folder)), identity)
-    with locked(make_private(vault), 2):
+def name_project(vault: str, folder: str, identity: str, chosen: str, afresh: bool) -> str:
+    """Look a checkout up in the vault's registry. One that is new, moved or copied is asked what it is."""
+    path, key = join(vault, REGISTRY), (folder_name(identity), CHOSEN if chosen else fingerprint(folder))
+    names = [known.name for known in parse_registry(read_text(path)) if (known.id, known.place) == key]
+    name = chosen or "".join(names[:1])
+    if name in names and not afresh:
+        return name
+    checkout = describe_checkout(folder, folder_name(basename(folder)), key[0])
+    with locked(make_private(vault), 5):
         registry = parse_registry(read_text(path))
-        checkout.name, checkout.place = (chosen, CHOSEN) if chosen else (free_name(checkout, registry), checkout.place)
-        others = [known.line() for known in registry if known.id != identity]
-        write_file(path, "".join([*others, checkout.line()]))
+        checkout.name, checkout.place = name or free_name(checkout, registry), key[1]
+        if checkout.line() not in [known.line() for known in registry]:
+            others = [known.line() for known in registry if (known.id, known.place) != key]
+            write_file(path, "".join([*others, checkout.line()]))
     return checkout.name
 
 
@@ -1427,6 +1531,10 @@ def read_pages(sources: Iterable[Source], problems: list[str], scope: str = EVER
             problems.append(explain(error))
 
 
+def entry_citations(page: Page) -> list[str]:
+    return [block.citation for block in page.blocks if block.end and not block.level]
+
+
 def out_of_date(valid_from: str, invalid_at: str) -> str:
     if invalid_at and (moment_of(invalid_at) or float("inf")) <= time.time():
         return "expired"
@@ -1567,7 +1675,7 @@ INDEX_VERSION = 1
 SCHEMA = (
     "CREATE TABLE cbl_meta(key TEXT PRIMARY KEY, value)",
     "CREATE TABLE cbl_files(id INTEGER PRIMARY KEY, path BLOB UNIQUE, stamp INT, shelf INT, name TEXT,"
-    " slug TEXT, key TEXT, updated TEXT, facts TEXT, problem TEXT)",
+    " slug TEXT, key TEXT, updated TEXT, facts TEXT, problem TEXT, citations TEXT)",
     "CREATE INDEX cbl_files_key ON cbl_files(key)",
     "CREATE INDEX cbl_files_recent ON cbl_files(updated) WHERE shelf IN (2, 3)",
     "CREATE INDEX cbl_files_problem ON cbl_files(problem) WHERE problem IS NOT NULL",
@@ -1659,8 +1767,7 @@ class Index:
                 self.db.execute(statement)
             self.db.execute("INSERT INTO cbl_meta VALUES ('identity', ?)", [valid(self.identity)])
         if basename(self.path) == "cyberbrain.db":
-            if not lexists(ignore := join(dirname(self.path), ".gitignore")):
-                write_file(ignore, STORE_IGNORE, 0o666)
+            ignore_private_files(dirname(self.path))
             with suppress(OSError):  # A purge has to find every index.
                 save_state(state_path("indexes", fingerprint(self.path)), {"path": self.path})
 
@@ -1714,7 +1821,8 @@ class Index:
 
     def delete(self, path: bytes) -> None:
         for (file,) in self.rows("SELECT id FROM cbl_files WHERE path = ?", path):
-            self.db.executemany("DELETE FROM cbl_fts WHERE rowid = ?", self.rows(PARTS_OF_FILE, file))
+            parts = self.rows("SELECT id FROM cbl_parts WHERE file = ?", file)
+            self.db.executemany("DELETE FROM cbl_fts WHERE rowid = ?", parts)
             self.db.execute("DELETE FROM cbl_parts WHERE file = ?", [file])
             self.db.execute("DELETE FROM cbl_supersedes WHERE file = ?", [file])
             self.db.execute("DELETE FROM cbl_files WHERE id = ?", [file])
@@ -1735,9 +1843,16 @@ class Index:
                 return False
             problem = valid(explain(error))
         facts = json.dumps(facts_of(page)) if page and page.header.end else "{}"
-        row = [os.fsencode(path), stamp * settled, source.shelf, name, slug(name) if source.shelf < BRAIN else None]
+        row = [
+            os.fsencode(path),
+            stamp if settled else 0,
+            source.shelf,
+            name,
+            slug(name) if source.shelf < BRAIN else None,
+        ]
         row += [page_key(name, source.shelf), updated, facts, problem]
-        file = self.db.execute("INSERT INTO cbl_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+        row += [" ".join(entry_citations(page)) if page and page.shelf == JOURNAL else None]
+        file = self.db.execute("INSERT INTO cbl_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
         if page and file:
             self.insert_page(page, file)
         return settled
@@ -1749,10 +1864,10 @@ class Index:
             for block in page.blocks:
                 block.text = text_of(lines[block.start : block.end]) or REDACTED
         header = page.header
-        for name in header.items("supersedes") if page.shelf < BRAIN else ():
+        for name in when(page.shelf < BRAIN, header.items("supersedes")):
             self.db.execute("REPLACE INTO cbl_supersedes VALUES (?, ?)", [file, slug(name)])
         labels = [*header.items("tags"), *(header.text(key) for key in header.spans if key not in UNSEARCHED)]
-        title = " ".join([page.name * (page.shelf != BRAIN), *labels])[:2000]
+        title = " ".join([when(page.shelf != BRAIN, page.name), *labels])[:2000]
         number = self.rows("SELECT coalesce(max(id), 0) | 7 FROM cbl_parts")[0][0] + 1 + page.shelf
         for part in split_parts(page):
             texts = [re.sub(SOURCE_LINK, "", b.text) if page.shelf == WIKI else b.text for b, _ in part]
@@ -1771,9 +1886,6 @@ class Index:
         rows = self.rows("SELECT path, shelf FROM cbl_files WHERE key = ? ORDER BY shelf, path", key)
         source_for = {source.shelf: source for source in self.sources}
         return [(os.fsdecode(path), source_for[shelf]) for path, shelf in rows if shelf in source_for]
-
-
-PARTS_OF_FILE = "SELECT id FROM cbl_parts WHERE file = ?"
 
 
 def need_fts5() -> None:
@@ -1822,7 +1934,7 @@ def with_index(places: list[str], sources: list[Source], scope: str, use: Callab
     except ImportError:
         need_fts5()
     for path in [place for place in places for _ in range(3)]:
-        with suppress(OSError, Busy):
+        with suppress(OSError, Busy, sqlite3.Error):
             make_private(dirname(path))
             index = Index(path, sources, scope, 600)
             try:
@@ -1855,7 +1967,7 @@ def query_index(project: Project, use: Callable[[Index], T], everywhere: bool = 
     places = [spare_index(project.root, project.store, str(everywhere))] if project.root else []
     if own_index(project) and not everywhere:
         places.insert(0, own_index(project))
-    scope = EVERY_PROJECT if everywhere else project.name
+    scope = EVERY_PROJECT if everywhere else project.section
     return with_index(places, sources_of(project, everywhere), scope, (lambda index: index.read(use)) if fresh else use)
 
 
@@ -1866,7 +1978,7 @@ def peek_index(project: Project, use: Callable[[Index], T]) -> T | None:
 
         with suppress(sqlite3.Error, OSError, Busy):
             if exists(own_index(project)):
-                index = Index(own_index(project), sources_of(project), project.name, 0.05)
+                index = Index(own_index(project), sources_of(project), project.section, 0.05)
                 try:
                     return use(index) if index.meta() else None
                 finally:
@@ -1953,10 +2065,13 @@ def match_widely(clue: Clue, loosely: bool) -> list[str]:
         return []
     start = root[: 5 if clue.found else 4] if loosely else root[: max(8, len(word) - 2)]
     matches = [f'"{start}"*', f'"0{start}"*']
-    for at in range(4, len(word) - 3) if clue.found < 1 + loosely else ():
-        halves = [f'"{word[:at]}"', f'"{word[at:]}"']
-        telling = [half for half in halves if loosely or len(half) > 8]
-        matches += telling or [f"({' AND '.join(halves)})"]
+    if clue.found > (1 if loosely else 0):
+        return matches
+    for at in range(3, len(word) - 3):
+        halves = [word[:at], word[at:]]
+        # The stemmer would make "it" of "ited", so a half counts without its ending.
+        telling = [half for half in halves if len(re.sub("(?:ed|ing|s)$", "", half)) >= (4 if loosely else 6)]
+        matches += [f'"{half}"' for half in telling] or [f'("{halves[0]}" AND "{halves[1]}")']
     return matches
 
 
@@ -2109,6 +2224,12 @@ class Hit:
         return RING_OF[self.passage.shelf]
 
 
+def outdated_marks(facts: Json, successor: str | None) -> list[str]:
+    successors = [successor] if successor else facts.get("superseded_by", [])
+    expiry = out_of_date(facts.get("valid_from", ""), facts.get("invalid_at", ""))
+    return [f"superseded by {one_line(name)[:120]}" for name in successors[:1]] + when(expiry, [expiry])
+
+
 def load_hit(index: Index, query: Query, passage: Passage) -> Hit | None:
     """Fetch a passage's text, and settle its score by what only the text and the header tell."""
     for path, name, stored, listed, successor in index.rows(HIT_SQL, passage.part):
@@ -2119,9 +2240,7 @@ def load_hit(index: Index, query: Query, passage: Passage) -> Hit | None:
                 passage.score *= 1 + min(1, len(words_of(literal)) / len(query.words)) ** 2
         while rows[passage.block][1] == rows[passage.block][3] and passage.block + 1 < len(rows):
             passage.block += 1  # A heading stands for the text below it.
-        successors = [successor] if successor else facts.get("superseded_by", [])
-        outdated = [f"superseded by {one_line(other)[:120]}" for other in successors[:1]]
-        outdated += filter(None, [out_of_date(facts.get("valid_from", ""), facts.get("invalid_at", ""))])
+        outdated = outdated_marks(facts, successor)
         passage.score *= (1 - RING_COST * RING_OF[passage.shelf]) * (OUTDATED if outdated else 1)
         start, text, citation, heading = rows[passage.block]
         block = Block(start, start, text, 0, citation)
@@ -2148,6 +2267,8 @@ def order_hits(hits: list[Hit], most: int) -> list[Hit]:
             text = text.partition("\n")[2] or text
         elif hit.passage.shelf == WIKI:
             text = re.sub(SOURCE_LINK, "", text)
+        else:
+            text = f"{hit.heading} {text}"
         first = unique.setdefault(text := " ".join(text.split()).strip("-*(), "), hit)
         if hit.ring < first.ring and not hit.outdated:
             hit.passage.score, unique[text] = first.passage.score, hit
@@ -2157,10 +2278,10 @@ def order_hits(hits: list[Hit], most: int) -> list[Hit]:
 def search(
     index: Index, text: str, shelves: set[int], most: int, candidates: int, exact: bool = True
 ) -> tuple[Query, list[Hit]]:
-    """Return the hits in order: at least `most` of them, if there are that many."""
+    """Return the hits in order. A search that nobody asked for is not `exact`: it skips the costly refinements."""
     candidates = max(candidates, most + 1)
     query = parse_query(index, text, candidates)
-    query.literals *= exact
+    query.literals = when(exact, query.literals)
     if query.words:
         passages = rank(
             index, query, shelves, candidates, candidates if query.literals and len(query.words) < 6 else most + 4
@@ -2168,8 +2289,9 @@ def search(
     else:
         passages = find_symbols(index, text.strip(), shelves, most + 1) if text.strip() else []
     hits = order_hits([hit for passage in passages if (hit := load_hit(index, query, passage))], most)
-    # Copies of one text may have taken the lead. An unasked search does without the rest.
-    if exact and len(hits) < most < len({passage.part for passage in passages}) < 500:
+    # Copies of one text may have taken the lead.
+    parts = len({passage.part for passage in passages})
+    if exact and len(hits) < most < parts and parts < 500:
         return search(index, text, shelves, 4 * most, 4 * candidates, exact)
     return query, hits
 
@@ -2193,10 +2315,9 @@ def stale_anchors(root: str, facts: Json) -> list[str]:
     return marks
 
 
-def marks_of(project: Project, hit: Hit) -> list[str]:
-    unverified = hit.ring == 4 or "trust:untrusted" in hit.facts.get("tags", [])
-    stale = stale_anchors(project.root, hit.facts)[:3] if hit.passage.shelf < BRAIN else []
-    return hit.outdated + ["unverified"] * unverified + stale
+def trust_marks(project: Project, shelf: int, facts: Json) -> list[str]:
+    unverified = RING_OF[shelf] == 4 or "trust:untrusted" in facts.get("tags", [])
+    return when(unverified, ["unverified"]) + (stale_anchors(project.root, facts)[:3] if shelf < BRAIN else [])
 
 
 def best_place(query: Query, text: str, room: int) -> tuple[int, int]:
@@ -2222,7 +2343,7 @@ def excerpt(query: Query, hit: Hit, room: int) -> tuple[str, int]:
         start = best = 0
     line = block.start + whole.count("\n", 0, best) + 1
     if len(whole) > room:
-        return shorten("…" * bool(start) + whole[start:].lstrip(), room), line
+        return shorten(when(start, "…") + whole[start:].lstrip(), room), line
     first = last = hit.passage.block
     heading = hit.heading if hit.heading != block.text and len(whole) + len(hit.heading) < room else ""
     room -= len(whole) + len(heading) + 1
@@ -2246,17 +2367,16 @@ def present(project: Project, query: Query, hits: list[Hit], size: int) -> tuple
     """Render as many hits as fit into `size` characters, with more room for the better ones."""
     texts, rows = [], []
     for number, hit in enumerate(hits):
-        marks, path = marks_of(project, hit), project.show(hit.path)
-        head = f"{hit.block.citation} {one_line(hit.name)} ({one_line(path)}:{{}})" + f" [{'; '.join(marks)}]" * bool(
-            marks
-        )
+        marks, path = hit.outdated + trust_marks(project, hit.passage.shelf, hit.facts), project.show(hit.path)
+        head = f"{hit.block.citation} {one_line(hit.name)} ({one_line(path)}"
+        tail = when(marks, f" [{'; '.join(marks)}]")
         left = len(hits) - number
         share = HIT_SIZE + max(0, size - HIT_SIZE * left) * 2 // (left + 1)
-        room = min(max(share, len(head) + 200), 1500, size) - len(head) - 12
+        room = min(max(share, len(head + tail) + 200), 1500, size) - len(head + tail) - 16
         if room < 80:
             break
         text, line = excerpt(query, hit, room)
-        texts.append(head.replace(":{})", f":{line})", 1) + "\n" + shorten(unforged(text), room + 4))
+        texts.append(f"{head}:{line}){tail}\n{shorten(unforged(text), room + 4)}")
         size -= len(texts[-1]) + 2
         cited = {"citation": hit.block.citation, "ring": hit.ring, "note_name": hit.name, "path": hit.path}
         rows.append(cited | {"line": line, "text": text, "score": round(hit.passage.score, 3), "marks": marks})
@@ -2278,7 +2398,7 @@ def recall(project: Project, query: str, n: int | None = None, ring: int | None 
 
     parsed, hits, problems = query_index(project, find, all)
     caveats = [shorten(one_line(problem), 250) for problem in filter(None, [project.caveat, *problems])]
-    footer = [f"caveat: {some(caveats, 4, '; ')}"] * bool(caveats)
+    footer = when(caveats, [f"caveat: {some(caveats, 4, '; ')}"])
     size = min(max(REPLY_SIZE, 750 * (n or 0)), LONGEST_REPLY) - sum(map(len, footer)) - 100
     texts, rows = present(project, parsed, hits[:most], size)
     if len(rows) < min(len(hits), n or settings.n):
@@ -2293,13 +2413,13 @@ def resolve(project: Project, citation: str, everywhere: bool = False) -> tuple[
     if not re.fullmatch(CITATION, citation):
         raise Problem(f"{shorten(citation, 40)!r} is not a citation; recall gives ones like r2-3fa9c01b77de")
     files = query_index(project, lambda index: index.files_with(citation[3:10]), everywhere)
-    pages = [read_page(path, source, EVERY_PROJECT if everywhere else project.name) for path, source in files]
+    pages = [read_page(path, source, EVERY_PROJECT if everywhere else project.section) for path, source in files]
     pages.sort(key=lambda page: (page.ring != int(citation[1]), len(page.name)))
     for page in pages:
         for block in page.blocks:
             if block.citation[3:] == citation[3:]:
                 return page, block
-    if not pages:
+    if not pages or (len(pages) > 1 and pages[0].shelf < BRAIN):
         raise Problem(f"nothing here has the citation {citation}; it may be forgotten or renamed, so recall again")
     return pages[0], None
 
@@ -2320,13 +2440,16 @@ def recall_id(
     if page > pages:
         raise Problem(f"that note has {counted(pages, 'page')}; ask for one of those")
     text, line = body[(page - 1) * size : page * size], block.start + 1 if block else 1
-    caveats = ["the cited passage has changed since; this is the text as it is now"] * (not block)
-    caveats += [f"page {page} of {pages}; there is more: pass another page"] * (pages > 1)
-    caveats += stale_anchors(project.root, facts_of(found)) + ["unverified"] * (found.ring == 4)
+    caveats = when(not block, ["the cited passage has changed since; this is the text as it is now"])
+    caveats += when(pages > 1, [f"page {page} of {pages}; there is more: pass another page"])
+    sql = "SELECT f.name FROM cbl_supersedes s JOIN cbl_files f ON f.id = file WHERE s.name = ? AND shelf <= ?"
+    newer = peek_index(project, lambda index: index.rows(sql, slug(found.name), found.shelf)) or []
+    successor = newer[0][0] if newer and found.shelf < BRAIN else None
+    caveats += outdated_marks(facts := facts_of(found), successor) + trust_marks(project, found.shelf, facts)
     head = one_line(f"{found.name} (ring {found.ring}, {project.show(found.path)}:{line})")
     data = {"citation": citation, "ring": found.ring, "note_name": found.name, "path": found.path, "line": line}
     data |= {"text": text, "changed": not block, "page": page, "pages": pages, "caveats": caveats}
-    return Reply("\n".join([head, *(f"[{caveat}]" for caveat in caveats), "", text]), data)
+    return Reply("\n".join([head, *(f"[{caveat}]" for caveat in caveats), "", unforged(text)]), data)
 
 
 # ── Brain ─────────────────────────────────────────────────────────────────────────────────────────
@@ -2353,7 +2476,7 @@ LESSON = (
     r"|broke|forgot|from now on|fehler|gelernt|nie wieder|nächste[sn] mal|künftig|vergessen)\b"
 )
 # Words that a rewording may add or drop without saying anything new.
-FILLER = "a an the i we my our user operator please remember that is are am der die das ein eine ich wir bitte ist"
+FILLER = "a an the i we my our please remember that is are am der die das ein eine ich wir bitte ist"
 SYNONYMS = {"uses": "use", "using": "use", "prefers": "prefer", "likes": "like", "wants": "want", "runs": "run"}
 
 
@@ -2403,6 +2526,10 @@ def entries_of(page: Page) -> list[Entry]:
     return entries
 
 
+def entries_in(path: str, text: str, scope: str = EVERY_PROJECT) -> list[Entry]:
+    return entries_of(parse_page(path, BRAIN, text, scope))
+
+
 def brain_entries(brain: str, scope: str = EVERY_PROJECT) -> list[Entry]:
     """Return the entries of the three files, then those of the archive."""
     pages = sorted(read_pages(brain_sources(brain), [], scope), key=lambda page: "-" in page.name)
@@ -2449,8 +2576,9 @@ def meaning(text: str) -> list[str]:
     plain = unicodedata.normalize("NFC", " ".join(lines)).replace("’", "'").replace("don't", "do not")
     words = [word.lstrip("(\"'`").rstrip(".,;:!)\"'`。") for word in plain.split()]
     filler = FILLER.split()
-    kept = [w.casefold() for n, w in enumerate(words) if w.casefold() not in filler or (w == "A" and n)]
-    return [SYNONYMS.get(word, word) for word in kept if word.strip("—–-")]
+    kept = [w if w[:1] == "-" else w.casefold() for w in words if w.casefold() not in filler or w == "A"]
+    start = 1 if kept[:1] in (["user"], ["operator"], ["a"]) else 0
+    return [SYNONYMS.get(word, word) for word in kept[start:] if word.strip("—–-")]
 
 
 def says_nothing_new(new: list[str], old: str) -> bool:
@@ -2466,7 +2594,7 @@ def says_nothing_new(new: list[str], old: str) -> bool:
 
 
 def title_for(text: str) -> str:
-    sentence = re.split(r"(?<=[.!?;])\s|[\n。]", text.strip())[0]
+    sentence = re.split(r"(?<=\w\w[.!?;])\s|[\n。]", text.strip())[0]
     return shorten(one_line(" ".join(sentence.split()[:7])), 60).strip(".,;: ") or "Note"
 
 
@@ -2480,30 +2608,38 @@ def entry_body(kind: str, text: str, source: str, german: bool) -> str:
     return "".join(lines)
 
 
-def last_line(text: str, block: Block) -> int:
-    """Return where a block ends, without the blank lines after it."""
-    lines = lines_of(text)
-    return next(end for end in range(block.end, block.start, -1) if lines[end - 1].strip())
+def own_lines(text: str, block: Block) -> tuple[int, int]:
+    """Return an entry's lines with the comment on its earlier wordings, but without what follows that."""
+    lines, end = lines_of(text), block.start + block.text.count("\n") + 1
+    if "".join(lines[end : end + 1]).startswith("<!-- until "):
+        end = next((n + 1 for n in range(end, block.end) if "-->" in lines[n]), end)
+    return block.start, end
+
+
+def cut_entry(text: str, block: Block) -> str:
+    """Remove an entry, and keep a comment that someone has put below it."""
+    (start, end), lines = own_lines(text, block), lines_of(text)
+    return splice(text, start, next((n for n in range(end, block.end) if lines[n].strip()), block.end), "")
 
 
 def insert_entry(path: str, text: str, day: str, new: str) -> str:
     """Put an entry above the first one that is no newer."""
     text = text if text.strip(BOM + " \r\n") else text + brain_title(stem_of(path).partition("-")[0])
-    entries = entries_of(parse_page(path, BRAIN, text))
+    entries = entries_in(path, text)
     older = (entry.block.start for entry in entries if entry.day <= day or (entry.day == "9999" and day >= day_of()))
     return insert_paragraph(text, next(older, len(lines_of(text))), new)
 
 
-def edit_entry(entry: Entry, change: Callable[[str, Entry], str]) -> None:
+def edit_entry(entry: Entry, change: Callable[[str, Entry], str]) -> bool:
     """Change an entry where it stands in the file now."""
 
     def apply(text: str) -> str:
-        for now in entries_of(parse_page(entry.page.path, BRAIN, text)):
+        for now in entries_in(entry.page.path, text):
             if now.block.text == entry.block.text:
                 return change(text, now)
         raise Problem(f"{entry.title!r} was edited just now; read it again first")
 
-    edit_file(entry.page.path, apply)
+    return edit_file(entry.page.path, apply)
 
 
 @contextmanager
@@ -2527,7 +2663,7 @@ def archive_oldest(brain: str, kind: str, keep: str) -> None:
         if excess <= 0:
             return text
         lines, years = lines_of(text), dict[str, list[str]]()
-        for entry in sorted(entries_of(parse_page(path, BRAIN, text)), key=lambda e: (e.day, -e.block.start)):
+        for entry in sorted(entries_in(path, text), key=lambda e: (e.day, -e.block.start)):
             if excess > -BRAIN_WORDS // 30 and entry.title != keep:  # Some slack, so that not every write moves one.
                 whole = text_of(lines[entry.block.start : entry.block.end]) + "\n"
                 years.setdefault(min(entry.day, day_of())[:4], []).insert(0, whole)
@@ -2547,6 +2683,22 @@ def store_away(archive: str, moved: list[str]) -> None:
         return insert_entry(archive, text, "9999", "\n".join(fresh)) if fresh else text
 
     edit_file(archive, add)
+
+
+def revive(brain: str, entry: Entry) -> Entry:
+    """Move an archived entry back, so that a change to it reaches new sessions."""
+    path = brain_file(brain, entry.kind)
+    if entry.page.path != path:
+        whole = text_of(lines_of(text := read_text(entry.page.path))[slice(*own_lines(text, entry.block))])
+        edit_file(path, lambda old: insert_entry(path, old, "9999", whole + "\n"))
+        edit_entry(entry, lambda old, now: cut_entry(old, now.block))
+    return find_entry(path, lambda now: now.block.citation == entry.block.citation)
+
+
+def find_entry(path: str, wanted: Callable[[Entry], bool]) -> Entry:
+    for entry in filter(wanted, entries_in(path, read_text(path))):
+        return entry
+    raise Problem(f"{tilde(path)} was edited just now; look at it, and try again if need be")
 
 
 def set_fields(section: str, fields: dict[str, str], german: bool) -> str:
@@ -2570,36 +2722,47 @@ def continues_field(line: str, field_line: str) -> bool:
     return bool(line.strip()) and not label_of(line) and (listed or line[0] in " \t")
 
 
-def update_project(brain: str, name: str, text: str, day: str, source: str) -> tuple[str, str]:
-    fields = split_fields(text, PROJECT_FIELDS)
-    if "" in fields:
-        fields = {"Active": one_line(f"{fields.pop('')} {fields.pop('Active', '')}")} | fields
+@record
+class Filed:
+    outcome: str  # added, corrected, updated or unchanged
+    entry: Entry
+    remark: str = ""
+    similar: Entry | None = None
+
+
+def update_project(brain: str, name: str, text: str, day: str, source: str) -> Filed:
+    """Set the fields that a text names. What it says under no label is added to `Active`."""
+    path, fields = brain_file(brain, "PROJECTS"), split_fields(text, PROJECT_FIELDS)
+    found = [entry for entry in brain_entries(brain, name) if entry.kind == "PROJECTS"]
+    entry = revive(brain, found[0]) if found else None
+    was = split_fields(re.sub(r"(?m)^(?:Source|Quelle):.*", "", entry.body), PROJECT_FIELDS) if entry else {}
+    remark = "; ".join(
+        f"{label} was: {was[label]}" for label in fields if label and was.get(label, "") not in fields[label]
+    )
+    if extra := fields.pop("", ""):
+        active = fields.get("Active", was.get("Active", ""))
+        fields["Active"] = active if extra in active else f"{active} {extra}".strip()
     fields |= {"Source": one_line(source)} if source else {}
-    path, outcome = brain_file(brain, "PROJECTS"), ["added"]
-    archived = [entry for entry in brain_entries(brain, name) if entry.page.name.startswith("PROJECTS-")]
+    german = is_german(read_text(path))
 
-    def apply(old: str) -> str:
-        german = is_german(old)
-        for entry in entries_of(parse_page(path, BRAIN, old, name)):
-            span = entry.block.start, last_line(old, entry.block)
-            section = text_of(lines_of(old)[slice(*span)]) + "\n"
-            if set_fields(section, fields, german) == section:
-                outcome[0] = "unchanged"
-                return old
-            outcome[0] = "updated"
-            return splice(old, *span, set_fields(section, {"As of": day} | fields, german))
-        section = archived[0].block.text + "\n" if archived else "## " + labelled("Project", inert(name), german)
-        return insert_entry(path, old, day, set_fields(section, {"As of": day} | fields, german))
+    def apply(old: str, now: Entry) -> str:
+        span = own_lines(old, now.block)
+        section = text_of(lines_of(old)[slice(*span)]) + "\n"
+        unchanged = set_fields(section, fields, german) == section
+        return old if unchanged else splice(old, *span, set_fields(section, {"As of": day} | fields, german))
 
-    edit_file(path, apply)
-    if archived and outcome == ["added"]:
-        edit_entry(archived[0], lambda old, entry: cut_blocks(old, [entry.block]))
-    return outcome[0], path
+    if entry:
+        outcome = "updated" if edit_entry(entry, apply) else "unchanged"
+    else:
+        new = set_fields("## " + labelled("Project", inert(name), german), {"As of": day} | fields, german)
+        outcome = "added"
+        edit_file(path, lambda old: insert_entry(path, old, day, new))
+    return Filed(outcome, find_entry(path, lambda now: slug(now.title) == slug(inert(name))), remark)
 
 
 def correct_entry(entry: Entry, title: str, day: str, body: str) -> None:
     def apply(text: str, now: Entry) -> str:
-        span = now.block.start, last_line(text, now.block)
+        span = own_lines(text, now.block)
         old = text_of(lines_of(text)[slice(*span)]).replace("<!--", "").replace("-->", "")
         quoted = "".join(f"  {line.strip().lstrip('#`~ ')}\n" for line in old.split("\n") if line.strip())
         return splice(text, *span, f"## {day} — {title}\n{body}<!-- until {day}:\n{quoted}-->\n")
@@ -2631,39 +2794,49 @@ def entry_to_correct(entries: list[Entry], title: str, replaces: str, kind: str)
     return found[0] if found else None
 
 
-def file_entry(
-    brain: str, kind: str, text: str, title: str, day: str, source: str, replaces: str
-) -> tuple[str, str, str, Entry | None]:
-    """Add or correct a memory or a learning. Return the outcome, the file, the title and any neighbour."""
+def repeated_entry(entries: list[Entry], body: str, title: str) -> Entry | None:
+    said = meaning(body)
+    longest = max(said, key=len, default="")[:3].casefold()
+    for entry in entries:
+        if longest in entry.block.text.casefold() or not entry.body.isascii():
+            # Under two titles, one text can be two facts: "Staging port: 5433" and "Production port: 5433".
+            derived = entry.title.rstrip("…") in entry.body
+            same_subject = derived or set(words_of(title)) <= set(words_of(entry.block.text))
+            if body.strip() == entry.body and not title:
+                return entry
+            if said and same_subject and says_nothing_new(said, entry.body or entry.title):
+                return entry
+    return None
+
+
+def file_entry(brain: str, kind: str, text: str, title: str, day: str, source: str, replaces: str) -> Filed:
+    """Add or correct a memory or a learning."""
     entries = [entry for entry in brain_entries(brain) if entry.kind != "PROJECTS"]
     target = entry_to_correct(entries, title, replaces, kind)
-    path = target.page.path if target else brain_file(brain, kind)
-    body = entry_body(target.kind if target else kind, text, source, is_german(read_text(path)))
-    said, derived = meaning(body), inert(title_for(split_fields(text, ("Cause", "Rule")).get("Rule") or text))
+    path = brain_file(brain, kind := target.kind if target else kind)
+    body = entry_body(kind, text, source, is_german(read_text(path)))
+    derived = inert(title_for(split_fields(text, ("Cause", "Rule")).get("Rule") or text))
     if target:
         own_title = target.title.rstrip("…") not in target.body  # A derived title would keep the old fact alive.
         title = title or (target.title if own_title else derived)
         if (title.casefold(), body.strip()) == (target.title.casefold(), target.body):
-            return "unchanged", path, target.title, None
-        correct_entry(target, title, day, body)
-        return "corrected", path, title, None
-    rare = max(said, key=len, default="")[:3]
-    for entry in entries:
-        comparable = rare in entry.body.casefold() or not entry.body.isascii()
-        same_subject = (
-            not title or entry.title.rstrip("…") in entry.body or set(words_of(title)) & set(words_of(entry.block.text))
-        )
-        if said and comparable and same_subject and says_nothing_new(said, entry.body or entry.title):
-            return "unchanged", entry.page.path, entry.title, None
-    edit_file(path, lambda old: insert_entry(path, old, day, f"## {day} — {title or derived}\n{body}"))
-    return "added", path, title or derived, nearest_entry(entries, text)
+            return Filed("unchanged", target)
+        correct_entry(revive(brain, target), title, day, body)
+    elif repeated := repeated_entry(entries, body, title):
+        return Filed("unchanged", repeated)
+    else:
+        title = title or derived
+        edit_file(path, lambda old: insert_entry(path, old, day, f"## {day} — {title}\n{body}"))
+    entry = find_entry(path, lambda now: now.block.text == f"## {day} — {title}\n{body}".rstrip())
+    return Filed("corrected", entry) if target else Filed("added", entry, similar=nearest_entry(entries, text))
 
 
 def check_statement(text: str, title: str, date: str) -> str:
     """Refuse what is no entry, and return its day."""
     if not text.strip():
         raise Problem("there is nothing to remember; give one to three sentences")
-    if len(text) > ENTRY_LIMIT or len(re.findall(r"(?<=\w\w[.!?])\s+[A-ZÄÖÜ]", text)) > 4 or len(title) > 120:
+    sentences = 1 + len(re.findall(r"(?<=\w\w[.!?])\s+[A-ZÄÖÜ](?!\w+:)", text))
+    if len(text) > ENTRY_LIMIT or sentences > 3 or len(title) > 120:
         raise Problem(f"an entry is a short title and up to three sentences ({ENTRY_LIMIT} characters); use `write`")
     if date and (not re.fullmatch(DATE, date.strip()) or moment_of(read_day(date)) is None):
         raise Problem(f"{shorten(date, 40)!r} is not a date; write it as 2026-12-04 or 04.12.2026")
@@ -2680,36 +2853,47 @@ def remember(
     date: str = "",
     replaces: str = "",
 ) -> Reply:
-    day, neighbour = check_statement(text, title, date), None
-    refuse_secrets(text, title, project, source)
+    day = check_statement(text, title, date)
+    refuse_secrets(text, one_line(text), title, project, source)
+    if here.brain_unknown:
+        raise Problem(here.caveat.removeprefix("capture is off: "))
     title, project, source = inert(one_line(title)), one_line(project)[:120], source[:200]
-    for entry in brain_entries(here.brain) if replaces else ():
-        if entry.kind == "PROJECTS" and entry.block.citation == replaces:
-            category, project = "project", entry.title
+    if here.root and slug(project) in (slug(here.name), slug(basename(here.root))):
+        project = here.section
+    if replaces:
+        entries = brain_entries(here.brain, here.section if here.by_agent else EVERY_PROJECT)
+        if (cited := entry_to_correct(entries, "", replaces, "")) and cited.kind == "PROJECTS":
+            category, project = "project", cited.title
+        else:
+            category = "memory"  # A corrected entry stays in its file.
     if not category:
         about_project = project or label_of(text) in PROJECT_FIELDS
         category = "project" if about_project else "learning" if re.search(LESSON, text) else "memory"
-    if category == "project" and not (project or here.name):
+    if category == "project" and not (project or here.section):
         raise Problem("this is not inside a project; name one with --project")
+    if category != "project" and project:
+        raise Problem(f"a {category} reaches every project; leave out the project, or `write` a note in it")
     with writing_brain(here.brain):
         if category == "project":
-            title = project or here.name
-            outcome, path = update_project(here.brain, title, text, day, source)
+            filed = update_project(here.brain, project or here.section, text, day, source)
         else:
-            kind = BRAIN_FILES[category]
-            outcome, path, title, neighbour = file_entry(here.brain, kind, text, title, day, source, replaces)
-        filed = [e for e in entries_of(parse_page(path, BRAIN, read_text(path))) if slug(e.title) == slug(title)]
-        archive_oldest(here.brain, stem_of(path).partition("-")[0], title)
-    words = set(words_of(text))
-    citation = max(filed, key=lambda e: len(words & set(words_of(e.body)))).block.citation if filed else ""
-    lead = "Already known, nothing changed" if outcome == "unchanged" else outcome.title()
-    reply = f"{lead}: {citation} {title} ({tilde(path)})"
-    data = {"outcome": outcome, "citation": citation, "title": title, "category": category, "path": path}
-    if neighbour:
-        data["similar"] = neighbour.block.citation
-        reply += f"\nSimilar: {neighbour.block.citation} {gist(neighbour.body, 300)}"
-        reply += "\nIf both are one fact, forget one of them, or merge them with replaces."
-    return Reply(reply, data)
+            filed = file_entry(here.brain, BRAIN_FILES[category], text, title, day, source, replaces)
+        archive_oldest(here.brain, filed.entry.kind, filed.entry.title)
+    return filed_reply(filed)
+
+
+def filed_reply(filed: Filed) -> Reply:
+    entry, similar = filed.entry, filed.similar
+    lead = "Already known, nothing changed" if filed.outcome == "unchanged" else filed.outcome.title()
+    lines = [f"{lead}: {entry.block.citation} {entry.title} ({tilde(entry.page.path)})"]
+    lines += when(filed.remark, [gist(filed.remark, 1000)])
+    category = next(name for name, kind in BRAIN_FILES.items() if kind == entry.kind)
+    data = {"outcome": filed.outcome, "citation": entry.block.citation, "title": entry.title, "category": category}
+    if similar:
+        data["similar"] = similar.block.citation
+        lines.append(f"Similar: {similar.block.citation} {gist(similar.body, 300)}")
+        lines.append("If both are one fact, forget one of them, or merge them with replaces.")
+    return Reply("\n".join(lines), data | {"path": entry.page.path})
 
 
 # ── Session context ───────────────────────────────────────────────────────────────────────────────
@@ -2744,15 +2928,20 @@ def context_item(citation: str, title: str, body: str) -> str:
 
 
 def in_force(rules: list[Page]) -> list[Page]:
-    replaced = {
-        (slug(name), page.ring) for page in rules for name in page.header.items("supersedes") if name != page.name
-    }
-    return [
-        page
-        for page in rules
-        if not any((slug(page.name), ring) in replaced for ring in range(page.ring + 1))
-        and not out_of_date(page.header.text("valid_from"), page.header.text("invalid_at"))
-    ]
+    """Leave out the rules that are out of date or superseded. Rules that only supersede each other all stay."""
+    current = [p for p in rules if not out_of_date(p.header.text("valid_from"), p.header.text("invalid_at"))]
+
+    def replaced_by(newer: Page) -> list[Page]:
+        names = set(map(slug, newer.header.items("supersedes")))
+        return [page for page in current if slug(page.name) in names and page.ring >= newer.ring] if names else []
+
+    named = {page.path for newer in current for page in replaced_by(newer)}
+    reached, gone = [page for page in current if page.path not in named], set[str]()
+    for newer in reached:
+        older = [page for page in replaced_by(newer) if page.path not in gone]
+        gone.update(page.path for page in older)
+        reached += older
+    return [page for page in current if page.path not in gone]
 
 
 def read_rules(project: Project, problems: list[str]) -> list[Page]:
@@ -2763,7 +2952,7 @@ def render_rules(rules: list[Page], room: float) -> tuple[str, list[Page]]:
     """Return the text of the rules that fit, and those that do not."""
     text, left_out, ring = "", [], -1
     for page in in_force(rules):
-        item = RULE_HEADINGS[page.ring] * (page.ring != ring) + context_item(page.citation, page.name, page.body)
+        item = when(page.ring != ring, RULE_HEADINGS[page.ring]) + context_item(page.citation, page.name, page.body)
         if size_of(item) <= room:
             text, room, ring = text + item, room - size_of(item), page.ring
         else:
@@ -2771,29 +2960,32 @@ def render_rules(rules: list[Page], room: float) -> tuple[str, list[Page]]:
     return text, left_out
 
 
+def brain_items(page: Page) -> list[str]:
+    """Render a file's entries, newest first, then what stands outside entries, except for an introduction."""
+    entries = sorted(entries_of(page), key=lambda entry: entry.day, reverse=True)
+    items = [context_item(e.block.citation, masked(e.block.text.partition("\n")[0][3:]), e.body) for e in entries]
+    first = min((entry.block.start for entry in entries), default=0)
+    loose = [b for b in page.blocks if not b.text.startswith("##") and (b.start >= first or b.text[0] in "-*")]
+    return items + [context_item(block.citation, "", block.text) for block in loose]
+
+
 def render_brain(project: Project, room: int, problems: list[str]) -> str:
-    """Let the three files take turns, newest entries first, so that none starves another."""
-    queues, kept, skipped = [], list[list[str]](), 0
-    pages = {page.name: page for page in read_pages(brain_sources(project.brain)[:1], problems, project.name)}
-    for kind in BRAIN_FILES.values():
-        entries = sorted(entries_of(pages[kind]) if kind in pages else [], key=lambda e: e.day, reverse=True)
-        queues.append(entries[::-1])
-        kept.append([])
-    room, used = room - size_of(BRAIN_HEADING) - 70, [0] * len(queues)
-    while any(queues):
-        turn = min((number for number, queue in enumerate(queues) if queue), key=lambda number: used[number])
-        entry = queues[turn].pop()
-        item = context_item(entry.block.citation, masked(entry.block.text.partition("\n")[0][3:]), entry.body)
+    """Let the three files take turns, so that none starves another."""
+    pages = {page.name: page for page in read_pages(brain_sources(project.brain)[:1], problems, project.section)}
+    waiting = {kind: brain_items(pages[kind])[::-1] for kind in BRAIN_FILES.values() if kind in pages}
+    kept, skipped = dict.fromkeys(waiting, ""), 0
+    room -= size_of(BRAIN_HEADING) + 70
+    while kinds := [kind for kind in waiting if waiting[kind]]:
+        kind = min(kinds, key=lambda kind: len(kept[kind]))
+        item = waiting[kind].pop()
         if size_of(item) <= room:
-            kept[turn].append(item)
-            room, used[turn] = room - size_of(item), used[turn] + size_of(item)
-        else:
+            kept[kind], room = kept[kind] + item, room - size_of(item)
+        elif size_of(item) > 2 * ENTRY_LIMIT:  # An outsized entry does not shut out those behind it.
             skipped += 1
-            if size_of(item) < 2 * ENTRY_LIMIT:  # The room is used up; only an outsized entry is stepped over.
-                skipped, queues[turn] = skipped + len(queues[turn]), []
-    more = f"{counted(skipped, 'older entry')} left out; recall finds them.\n\n" if skipped else ""
-    items = "".join(item for items in kept for item in items) + more
-    return BRAIN_HEADING + items if items and room >= 0 else ""
+        else:
+            skipped, waiting[kind] = skipped + 1 + len(waiting[kind]), []
+    text = "".join(kept.values()) + when(skipped, f"{counted(skipped, 'older entry')} left out; recall finds them.\n\n")
+    return when(text and room >= 0, BRAIN_HEADING + text)
 
 
 def recent_notes(project: Project) -> list[str]:
@@ -2803,7 +2995,7 @@ def recent_notes(project: Project) -> list[str]:
 
 def context(project: Project) -> Reply:
     """Return what a new session is given; `warnings` are for the person."""
-    warnings = [project.caveat] * bool(project.caveat)
+    warnings = when(project.caveat, [project.caveat])
     try:
         budget = context_budget(project)
     except (Problem, OSError) as error:
@@ -2811,7 +3003,7 @@ def context(project: Project) -> Reply:
         warnings.append(explain(error))
     unreadable: list[str] = []
     text, left_out = render_rules(read_rules(project, unreadable), rule_room(budget))
-    notice = f"{counted(len(unreadable), 'rule')} could not be read.\n" * bool(unreadable)
+    notice = when(unreadable, f"{counted(len(unreadable), 'rule')} could not be read.\n")
     warnings += unreadable
     if left_out:
         names = [one_line(page.name) for page in left_out]
@@ -2821,13 +3013,13 @@ def context(project: Project) -> Reply:
         notice += next(
             (o for o in options if size_of(text + notice + o) <= min(budget, size_of(text) + NOTICE_ROOM)), ""
         )
-    text += notice * (size_of(text + notice) <= budget)
-    guide = GUIDE * (bool(project.store) and size_of(text + GUIDE) <= budget)
+    text += when(size_of(text + notice) <= budget, notice)
+    guide = when(bool(project.store) and size_of(text + GUIDE) <= budget, GUIDE)
     if guide and (recent := recent_notes(project)):
         line = shorten(f"Recent notes: {', '.join(recent)}", 400) + "\n"
-        guide += line * (size_of(text + guide + line) <= budget)
+        guide += when(size_of(text + guide + line) <= budget, line)
     text += render_brain(project, budget - size_of(text + guide), warnings) + guide
-    warnings += failures(project.name, lasting=True)
+    warnings += failures(project.journal, lasting=True)
     text = text.rstrip("\n")
     return Reply(text, {"context": text, "bytes": size_of(text), "budget": budget, "warnings": warnings})
 
@@ -2850,6 +3042,11 @@ def check_name(name: str) -> None:
         raise Problem(f"{shorten(name, 60)!r} is not a note name; {rule}, such as {slug(name[:60])}")
 
 
+def check_size(size: int) -> None:
+    if size > NOTE_LIMIT:
+        raise Problem(f"the text is over the limit of {NOTE_LIMIT // MIB} MiB for a note; split it")
+
+
 def note_path(project: Project, ring: int, name: str) -> str:
     return project.in_store("notes", f"r{ring}", name + ".md")
 
@@ -2863,6 +3060,7 @@ def find_notes(project: Project, name: str, fresh: bool = False) -> list[tuple[s
 
     known = (query_index(project, indexed) if fresh else peek_index(project, indexed)) or []
     found = {f"{notes}/r{ring}/{name}.md": ring for ring in range(5)}
+    found |= {path: s.shelf for path, s in paths_of(note_sources(project)[:2]) if slug(stem_of(path)) == name}
     found |= {path: source.shelf for path, source in known if source.shelf < BRAIN and slug(stem_of(path)) == name}
     by_inode = {
         os.lstat(path).st_ino: (path, ring) for path, ring in found.items() if lexists(path)
@@ -2911,19 +3109,23 @@ def writing_store(project: Project) -> Iterator[None]:
                     os.rmdir(join(trash, name))
 
 
+def folder_key(project: Project, path: str) -> str:
+    """Tell apart notes of one name in different subfolders."""
+    return fingerprint(relpath(dirname(path), project.store))[:8]
+
+
 def keep_version(project: Project, path: str, ring: int) -> None:
     """Copy a note to the trash, which git ignores whatever the store's own .gitignore says."""
     if not lexists(ignore := project.in_store(TRASH, ".gitignore")):
         write_file(ignore, "*\n", durable=False)
     if os.path.isfile(path) and inside(path, project.store):
-        version = project.in_store(TRASH, slug(stem_of(path)), f"{time.time_ns()}.r{ring}")
+        version = project.in_store(TRASH, slug(stem_of(path)), f"{time.time_ns()}.{folder_key(project, path)}.r{ring}")
         write_file(version, read_bytes(path, 1 << 30))
 
 
 def put_note(project: Project, path: str, ring: int, old: str, new: str) -> bool:
     """Replace a note's text unless someone else just did. The caller holds the store's lock."""
-    if size_of(new) > NOTE_LIMIT:
-        raise Problem(f"the note would be over the limit of {NOTE_LIMIT // MIB} MiB; split it")
+    check_size(size_of(new))
     if not inside(path, project.store):
         raise Problem(f"{project.show(path)} is a link that leads out of the store; remove it")
     check_fit(project, path, ring, new)
@@ -2989,13 +3191,14 @@ def revise(
     old: str, body: str, append: bool, tags: list[str] | None, supersedes: Sequence[str]
 ) -> tuple[str, dict[str, str]]:
     """Return a note with its new body, and the lists in its header that change with it."""
+    old = set_header(old, {})  # Or a header at the top of the body would be taken for the note's.
     lines = lines_of(old)
     header = Header(lines)
     was = text_of(lines[header.end :]).lstrip("\n")
     if append and was:
         text = append_paragraph(old, body + "\n")
     else:
-        text = old if was == body else splice(old, header.end, len(lines), "\n" * bool(header.end) + body + "\n")
+        text = old if was == body else splice(old, header.end, len(lines), f"\n{body}\n")
     lasting = [
         tag
         for tag in header.items("tags")
@@ -3014,11 +3217,13 @@ def revise(
 def check_supersedes(project: Project, name: str, ring: int, targets: Sequence[str]) -> None:
     for target in targets:
         check_name(target)
-        found = find_notes(project, target)
+        found = find_notes(project, target) or find_notes(project, target, fresh=True)
         if target == name or not found:
             raise Problem(f"there is no other note {target} to supersede; `cbl list` shows the names")
         if found[0][1] < ring:
             raise Problem(f"{target} is in ring {found[0][1]}; a note in ring {ring} cannot supersede it")
+        if name in Header(lines_of(read_text(found[0][0]))).items("supersedes"):
+            raise Problem(f"{target} supersedes {name}; to go back, `cbl forget {target}`")
 
 
 def write(
@@ -3033,8 +3238,7 @@ def write(
     anchor: Sequence[str] = (),
 ) -> Reply:
     check_name(name)
-    if size_of(body) > NOTE_LIMIT:
-        raise Problem(f"the body is over the limit of {NOTE_LIMIT // MIB} MiB; split it")
+    check_size(size_of(body))
     if not (body := text_of([body.removeprefix(BOM)]).lstrip("\n")):
         raise Problem("the body is empty; to remove a note, use `forget`")
     refuse_secrets(body, name, *(tags or []))
@@ -3042,14 +3246,10 @@ def write(
     with writing_store(project):
         path, own = only_note(project, name) or ("", 2 if ring is None else ring)
         asked = own if ring is None else ring
-        options = (
-            [f"--kind={kind}"] * bool(kind) + [f"--tags={','.join(tags or [])}"] * bool(tags) + ["--append"] * append
-        )
-        options += [f"--supersedes={other}" for other in supersedes] + [f"--anchor={given}" for given in anchor]
-        shown = body if len(body) < 400 and "\n" not in body else "-"
-        guard_ring(
-            project, min(own, asked), "write", "--name", name, "--ring", str(min(own, asked)), *options, "--body", shown
-        )
+        named = {"kind": [kind], "tags": [",".join(tags or [])], "supersedes": supersedes, "anchor": anchor}
+        options = [f"--{key}={value}" for key, values in named.items() for value in values if value]
+        options += [*when(append, ["--append"]), "--body", body if len(body) < 400 and "\n" not in body else "-"]
+        guard_ring(project, min(own, asked), "write", "--name", name, "--ring", str(min(own, asked)), *options)
         if asked != own:
             raise Problem(
                 f"{name} is in ring {own} and stays there; to move it, `cbl forget {name}` and write it again"
@@ -3070,7 +3270,11 @@ def write(
     index_note(project, path, own)
     citation = parse_page(path, own, text).citation
     data = {"outcome": outcome, "name": name, "ring": own, "path": path, "citation": citation}
-    return Reply(f"{outcome.title()}: {citation} {name} ({project.show(path)})", data)
+    gone = [
+        mark[7:] for mark in stale_anchors(project.root, {"anchors": header.records("anchors")}) if "gone" in mark[-4:]
+    ]
+    remark = when(gone, f"\nDropped an anchor: {some(gone)}.")
+    return Reply(f"{outcome.title()}: {citation} {name} ({project.show(path)}){remark}", data)
 
 
 def remove_note(project: Project, path: str, ring: int, keep: bool) -> None:
@@ -3086,16 +3290,20 @@ def restore(project: Project, name: str) -> Reply:
     name = slug(name)
     with writing_store(project):
         folder = project.in_store(TRASH, name)
-        versions = [version for version in names_in(folder) if re.fullmatch(r"\d+\.r[0-4]", version)]
+        versions = [version for version in names_in(folder) if re.fullmatch(r"\d+\.\w+\.r[0-4]", version)]
         if not versions:
-            raise Problem(f"there is no earlier version of {name}; they are kept for {TRASH_DAYS} days")
+            raise Problem(
+                f"no note {name} has an earlier version; they last {TRASH_DAYS} days (for the brain, see _backups/)"
+            )
         version, ring = project.in_store(TRASH, name, versions[-1]), int(versions[-1][-1])
         path, own = only_note(project, name) or (note_path(project, ring, name), ring)
         guard_ring(project, min(ring, own), "restore", name)
-        if own != ring:
-            raise Problem(f"{name} is now in ring {own}, its last version was in ring {ring}; rename the file first")
-        if not put_note(project, path, ring, read_text(path), read_text(version)):
-            raise Problem(f"{project.show(path)} was edited just now; try again")
+        if lexists(path) and folder_key(project, path) not in version:
+            raise Problem(f"{project.show(path)} is another note of that name; rename it first")
+        check_fit(project, path, ring, (data := read_bytes(version, 1 << 30)).decode(errors="replace"))
+        keep_version(project, path, ring)
+        os.makedirs(dirname(project.in_store(path)), exist_ok=True)
+        write_file(path, data, 0o666)
         remove(version)
     index_note(project, path, ring)
     return Reply(f"Restored: {name} ({project.show(path)})", {"name": name, "ring": ring, "path": path})
@@ -3104,6 +3312,7 @@ def restore(project: Project, name: str) -> Reply:
 # ── Hosts ─────────────────────────────────────────────────────────────────────────────────────────
 
 SERVER = "cbl"
+GENERATED = "Generated by `cbl install`."
 EVENTS = (
     "session-start",
     "subagent-start",
@@ -3125,6 +3334,7 @@ class Host:
     local_folder: str
     local_hooks_file: str
     command_file: str
+    marker: str  # the variable that its agent's shell has
     buffer_suffix: str = ""
     events: tuple[str, ...] = EVENTS
     project_variable: str = ""
@@ -3147,7 +3357,8 @@ class Host:
 
     def is_wired(self, local: str = "") -> bool:
         with suppress(OSError, Problem):
-            return f"--host {self.name}" in read_text(self.hooks_path(local))
+            text = read_text(self.hooks_path(local))
+            return f" hook session-start --host {self.name} " in text or GENERATED in text
         return False
 
     def program(self) -> list[str]:
@@ -3170,6 +3381,7 @@ HOSTS = {
         ".claude",
         "settings.local.json",
         "commands/brain/{}.md",
+        "CLAUDECODE",
         project_variable="CLAUDE_PROJECT_DIR",
         pid_variable="CLAUDE_PID",
         approval="it asks before the first write, remember or forget",
@@ -3183,6 +3395,7 @@ HOSTS = {
         ".codex",
         "hooks.json",
         "skills/brain-{}/SKILL.md",
+        "CODEX_SESSION_ID",
         events=tuple(event for event in EVENTS if event != "post-tool-use-failure"),
         shares_processes=True,
         approval='its next start shows "Hooks need review"; the hooks stay off until you trust them',
@@ -3196,6 +3409,7 @@ HOSTS = {
         ".opencode",
         "plugins/cbl.js",
         "commands/brain-{}.md",
+        "OPENCODE",
         buffer_suffix="-opencode",
         events=tuple(event for event in EVENTS if event != "subagent-start"),
         pid_variable="OPENCODE_PID",
@@ -3210,13 +3424,13 @@ PROMPT_SIZE, ANSWER_SIZE, COMMAND_SIZE = 1000, 1500, 240
 DAY_FILE_SIZE = MIB // 2
 NOISE = ("<task-notification>", "<command-name>", "<command-message>", "<local-command-", "<system-reminder>")
 SUBJECT_KEYS = ("command", "patchText", "file_path", "filePath", "notebook_path", "pattern", "path", "url", "query")
-OWN_TOOLS = tuple(
-    f"{form}{server}{gap}" for server in (SERVER, "cyberbrain") for form, gap in (("mcp__", "__"), ("", "_"))
-)
+OWN_TOOL = r"(?:mcp__)?(?:cbl|(?:cyber)?brain)__?(?:recall|recall_id|write|remember|forget|status)"
+# A call of this program in a shell command, up to the next command.
 OWN_COMMAND = (
-    r"""(?:^|[;&|(\n]) *+(?:\w++=\S{0,200}+ ++){0,9}(?:python3? ++)?["']?(?:[^\s;&|(]{0,300}/)?"""
-    r"""(?:cbl|cyberbrain\.py)["']?(?:\s|$)"""
+    r"""(?:^|(?<=[;&|(\n])) ?(?:\w++=\S{0,200}+ ++){0,9}(?:python3? ++)?["']?(?:[^\s;&|(]{0,300}/)?"""
+    r"""(?:cbl|cyberbrain\.py)["']?(?!\S)(?:"[^"]*+"?|'[^']*+'?|>&|[^;&|\n"'])*"""
 )
+BESIDE_OWN = ("cbl", "cd", "echo", "printf", "cat", "head", "tail", "grep", "jq", "true")
 
 
 @record
@@ -3267,22 +3481,18 @@ def error_gist(error: str) -> str:
 
 
 def tool_event(name: str, arguments: Json, error: str | None, root: str, moment: float) -> Event | None:
-    if name.startswith(OWN_TOOLS) or name.startswith("mcp__brain__"):
+    if ("cbl" in name or "brain" in name) and re.fullmatch(OWN_TOOL, name):
         return Event("own", "", moment)
     if name == "ToolSearch":
         return None
     subject = tool_subject(arguments, root)
-    if (
-        "command" in arguments
-        and ("cbl" in subject or "cyberbrain.py" in subject)
-        and (own := re.search(OWN_COMMAND, subject))
-    ):
-        subject, error = subject[: own.start()].rstrip("&|; "), None
-        if not subject or re.fullmatch(r"cd [^;&|]*|(?:echo|printf|cat) [^;&]*", subject):
+    if "command" in arguments and ("cbl" in subject or "cyberbrain.py" in subject):
+        subject, calls = re.subn(OWN_COMMAND, " cbl … ", subject)
+        if calls and all(part.split()[0] in BESIDE_OWN for part in re.split(r"[;&|\n]", subject) if part.strip()):
             return Event("own", "", moment)
-    subject = shorten(one_line(subject), COMMAND_SIZE)
-    text = gist(name, 80) + (f" `` {subject} ``" if "`" in subject else f" `{subject}`" if subject else "")
-    return Event("tool", text if error is None else f"{text} failed: {error_gist(error)}".rstrip(": "), moment)
+    subject = gist(subject, COMMAND_SIZE)
+    text = gist(name, 80) + (f" `` {subject} ``" if "`" in subject else when(subject, f" `{subject}`"))
+    return Event("tool", text if error is None else masked(f"{text} failed: {error_gist(error)}".rstrip(": ")), moment)
 
 
 def text_in(content: object) -> str:
@@ -3321,7 +3531,7 @@ def journal_entry(title: str, first: Event, marks: str, body: str) -> str:
     """`marks` identify the entry: the id of its last event, then any key of its turn."""
     clock = time.strftime("%H:%M", time.localtime(first.time))
     heading = f"## {clock} {title} ({first.host}, {inert(one_line(first.session)[-8:])})"
-    return f"{heading}\n{JOURNAL_MARK}{session_tag(first.session)} {marks} -->\n{body}\n"
+    return f"{heading}\n{JOURNAL_MARK}{session_tag(first.session)} {marks} -->\n{masked(body)}\n"
 
 
 def turn_entry(turn: list[Event], title: str = "Turn") -> str:
@@ -3363,12 +3573,20 @@ def day_text(vault: str, project: str, day: str) -> str:
     return "".join(map(read_text, day_files(vault, project, day)))
 
 
-def append_entry(vault: str, project: str, day: str, entry: str) -> None:
-    """The caller holds the vault's lock."""
-    path = day_files(vault, project, day)[-1]
-    if not inside(path, vault):
-        raise Problem(f"{tilde(path)} is behind a link that leads out of the vault; remove the link")
-    edit_file(path, lambda text: append_paragraph(text, entry))
+def in_vault(vault: str, *parts: str) -> str:
+    if not inside(path := join(vault, *parts), vault):
+        raise Problem(f"{tilde(path)} is a link that leads out of the vault; remove it")
+    return path
+
+
+def append_entries(vault: str, project: str, day: str, entries: list[str]) -> None:
+    """Write many entries at a time. The caller holds the vault's lock."""
+    while entries:
+        count, size = 0, 0
+        while count < len(entries) and size < DAY_FILE_SIZE:
+            count, size = count + 1, size + size_of(entries[count])
+        new, entries = "\n".join(entries[:count]), entries[count:]
+        edit_file(in_vault(vault, day_files(vault, project, day)[-1]), partial(append_paragraph, new=new))
 
 
 def queue_path(vault: str, project: str) -> str:
@@ -3376,11 +3594,12 @@ def queue_path(vault: str, project: str) -> str:
     return state_path("uncompiled", fingerprint(f"{vault}/{project}"))
 
 
-def file_captured(vault: str, project: str, first: Event, identity: str, entry: str) -> None:
-    queued = {"day": day_of(first.time), "id": identity, "session": first.session}
+def file_captured(vault: str, project: str, day: str, session: str, entries: dict[str, str]) -> None:
+    """Queue some entries, by their ids, for the compiler, and then write them."""
+    queued = (json.dumps({"day": day, "id": identity, "session": session}) for identity in entries)
     with state_lock():
-        append_line(queue_path(vault, project), json.dumps(queued))
-    append_entry(vault, project, queued["day"], entry)
+        append_line(queue_path(vault, project), "\n".join(queued))
+    append_entries(vault, project, day, list(entries.values()))
 
 
 # ── Capture ───────────────────────────────────────────────────────────────────────────────────────
@@ -3400,14 +3619,18 @@ class Session:
     project: str = ""
     vault: str = ""
     config: str = ""
+    config_changed: int = 0
     pid: int = 0
     transcript: str = ""
-    started: float = 0.0
     tools: int = 0
     withheld: bool = False
     own_use: float = 0.0
     days: str = ""
     reminded: str = ""
+
+    @property
+    def journal(self) -> str:
+        return join(self.vault, "raw", self.project)
 
 
 def load_record(kind: type[T], data: Json) -> T | None:
@@ -3436,20 +3659,27 @@ def changing(session: Session) -> Iterator[Session]:
     vars(session).update(vars(current))
 
 
+def changed_at(path: str) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return 0
+
+
 def open_session(host: Host, identity: str, folder: str, project: Project) -> Session:
-    session = Session(identity, host.name, folder, started=time.time())
-    if project.root or host.shares_processes:
+    session = Session(identity, host.name, folder)
+    if project.root or host.shares_processes or exists(session_file(identity)):
         with changing(session) as state:
             pid = os.getenv(host.pid_variable, "") if host.pid_variable else ""
             state.folder, state.pid = folder, int(pid) if pid.isdecimal() and len(pid) < 10 else 0
-            state.root, state.project = project.root, project.name
-            state.vault, state.config = project.vault, project.config
+            state.root, state.project, state.vault = project.root, project.name, when(project.captured, project.vault)
+            state.config, state.config_changed = project.config, changed_at(project.config)
     return session
 
 
 def capture(session: Session, event: Event | None, key: str = "", turn: str = "") -> None:
     """Add an event to the buffer. `key` is the host's id for it, so that a repeated delivery counts once."""
-    if not event or not session.vault or not exists(session.config):
+    if not event or not session.vault:
         return
     if event.kind == "own":
         with changing(session) as state:
@@ -3461,10 +3691,12 @@ def capture(session: Session, event: Event | None, key: str = "", turn: str = ""
     event.project, event.vault = session.project, session.vault
     line, buffer = json.dumps(vars(event), ensure_ascii=False), HOSTS[session.host].buffer
     try:
-        with state_lock():
+        with ExitStack() as guard:
+            with suppress(Busy):  # A stopped process holds the lock. An unguarded append is better than none.
+                guard.enter_context(state_lock())
             append_line(buffer, line)
-    except Busy:  # A stopped process holds the lock. An unguarded append is better than none.
-        append_line(buffer, line)
+    except OSError as error:
+        note_failure("capture", session.journal, error)
 
 
 def buffered(host: Host) -> list[Event]:
@@ -3477,24 +3709,25 @@ def all_buffered() -> list[Event]:
 
 def file_turns(session: Session, events: list[Event], project: Project) -> None:
     """Write events to the journal. Each entry names its last event, so what a killed run filed is skipped."""
-    for turn in split_turns(events):
-        filed = day_text(project.vault, project.name, day_of(turn[0].time))
-        known = set(re.findall(f"{JOURNAL_MARK}{session_tag(session.id)} (\\w+)", filed))
-        rest = turn[max((n + 1 for n, event in enumerate(turn) if event.id in known), default=0) :]
-        until = (
-            turn[-1].time
-            if turn[-1].kind == "answer"
-            else min([e.time for e in events if e.time > turn[-1].time] or [time.time()])
-        )
-        own = [Event("own", "", 0.0)] * (turn[0].time <= session.own_use <= until)
-        if not rest or not is_news(rest + own):
-            continue
-        rest[0].time = rest[0].time if day_of(rest[0].time) == day_of(turn[0].time) else turn[0].time
-        file_captured(project.vault, project.name, rest[0], rest[-1].id, turn_entry(rest))
+    days: dict[str, list[list[Event]]] = {}
+    turns = split_turns(events)
+    for turn in turns:
+        used_memory = turn is turns[-1] and session.own_use > (turn[0].time if turn[0].kind == "prompt" else 0)
+        if is_news(turn + when(used_memory, [Event("own", "", 0.0)])):
+            days.setdefault(day_of(turn[0].time), []).append(turn)
+    for day, its_turns in days.items():
+        marks = day_text(project.vault, project.name, day).split(f"{JOURNAL_MARK}{session_tag(session.id)} ")[1:]
+        known = {mark[:16] for mark in marks}
+        rests = [turn[max((n + 1 for n, e in enumerate(turn) if e.id in known), default=0) :] for turn in its_turns]
+        if entries := {rest[-1].id: turn_entry(rest) for rest in rests if rest}:
+            file_captured(project.vault, project.name, day, session.id, entries)
         with changing(session) as state:
-            state.tools += sum(event.kind == "tool" for event in rest)
-            state.withheld |= any(event.withheld for event in rest)
-            state.days = " ".join(sorted({*state.days.split(), day_of(turn[0].time)}))
+            state.tools += sum(event.kind == "tool" for rest in rests for event in rest)
+            state.withheld |= any(event.withheld for turn in its_turns for event in turn)
+            state.days = " ".join(sorted({*state.days.split(), day}))
+    if session.own_use and events and events[-1].kind == "answer":
+        with changing(session) as state:
+            state.own_use = 0.0
 
 
 def flush(session: Session) -> bool:
@@ -3515,9 +3748,9 @@ def flush(session: Session) -> bool:
                 rest = (json.dumps(vars(e), ensure_ascii=False) + "\n" for e in buffered(host) if e.id not in events)
                 write_file(host.buffer, "".join(rest), durable=False)
     except (Problem, OSError) as error:
-        note_failure("capture", project.name, error)
+        note_failure("capture", project.journal, error)
         return False
-    note_success("capture", project.name)
+    note_success("capture", project.journal)
     session.project = project.name
     return True
 
@@ -3526,17 +3759,21 @@ def daily_calls() -> int:
     return int(env_number("SB_DAILY_CALLS", 40))
 
 
+def queue_summary(session: Session, attempts: int) -> None:
+    save_state(session_file(session.id, "summaries"), {"session": vars(session), "attempts": attempts}, durable=True)
+
+
 def close_session(session: Session) -> bool:
     """File what is left of a session, and queue its summary if it earned one. Return whether it did."""
     if not flush(session):
         return False
-    earned = session.tools >= SUMMARY_FROM and daily_calls() > 0 and bool(HOSTS[session.host].program())
+    earned = bool(session.vault and session.tools >= SUMMARY_FROM and daily_calls() and HOSTS[session.host].program())
     with state_lock():
         if earned:
-            job = read_state(path := session_file(session.id, "summaries"))
+            job = read_state(session_file(session.id, "summaries"))
             if earlier := load_record(Session, field(job, "session", dict)):
                 session.days, session.withheld = f"{earlier.days} {session.days}", earlier.withheld or session.withheld
-            save_state(path, {"session": vars(session), "attempts": 0}, durable=True)
+            queue_summary(session, 0)
         remove(session_file(session.id))
     return earned
 
@@ -3549,27 +3786,31 @@ def is_running(pid: int) -> bool:
     return True
 
 
+def has_died(session: Session, last_event: float) -> bool:
+    idle = min(age(session_file(session.id)), time.time() - last_event)
+    if not exists(session_file(session.id)):
+        return True
+    # A process can outlive its session, and its id can be reused.
+    return not is_running(session.pid) or idle > DAY if session.pid else idle > IDLE_LIMIT
+
+
 def catch_up(current: str) -> None:
-    """File the events of sessions that may have died, and close those that have."""
-    waiting = {event.session: event for event in all_buffered()}
-    sessions = {e.session: Session(e.session, e.host, e.folder, "", e.project, e.vault) for e in waiting.values()}
+    """Close the sessions that have died, and file the work of those that may have."""
+    events = all_buffered()
+    sessions = {e.session: Session(e.session, e.host, e.folder, "", e.project, e.vault) for e in events}
     for name in names_in(state_path("sessions")):
         if session := load_record(Session, read_state(path := state_path("sessions", name))):
             sessions[session.id] = session
         elif age(path) > 60:
             remove(path)
+    last, working = {e.session: e.time for e in events}, {e.session for e in events if e.kind != "prompt"}
     deadline = time.monotonic() + 2
     for session in sessions.values():
         if session.id == current or session.host not in HOSTS or time.monotonic() > deadline:
             continue
-        idle = min(
-            age(session_file(session.id)), time.time() - waiting[session.id].time if session.id in waiting else DAY * 9
-        )
-        if not exists(session_file(session.id)) or (
-            idle > 4 * IDLE_LIMIT or not is_running(session.pid) if session.pid else idle > IDLE_LIMIT
-        ):
+        if has_died(session, last.get(session.id, 0)):
             close_session(session)
-        elif session.id in waiting and not session.pid:
+        elif session.id in working and not session.pid:
             flush(session)
 
 
@@ -3618,22 +3859,25 @@ def run_agent(argv: list[str], env: dict[str, str], prompt: str) -> Outcome:
     return run_program(argv, folder, env, prompt, env_number("SB_DEADLINE", 180))
 
 
-def plain_answer(outcome: Outcome) -> tuple[str, float]:
+def plain_answer(outcome: Outcome) -> str:
     if outcome.status:
         raise Problem(f"exit {outcome.status}: {error_gist(outcome.err or outcome.out)}")
-    return outcome.out, 0.0
+    return outcome.out
 
 
-def ask_claude(program: list[str], request: Request, model: str) -> tuple[str, float]:
+def ask_claude(program: list[str], request: Request, model: str) -> str:
     argv = [*program, "-p", "--tools", "", "--strict-mcp-config", "--no-session-persistence"]
     argv += ["--settings", '{"disableAllHooks":true}', "--output-format", "json", "--model", model or "haiku"]
-    argv += ["--system-prompt", request.system] + ["--json-schema", request.schema] * bool(request.schema)
-    argv += ["--resume", request.resume] * bool(request.resume)
+    argv += ["--system-prompt", request.system] + when(request.schema, ["--json-schema", request.schema])
+    argv += when(request.resume, ["--resume", request.resume])
     # The variable does what --safe-mode does, and older clients, which refuse the flag, ignore it.
     env = {"CLAUDE_CODE_SAFE_MODE": "1", "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1", "CLAUDE_CODE_MAX_RETRIES": "2"}
     outcome = run_agent(argv, env, request.prompt)
     result = parse_json(outcome.out)
     result = result[-1] if isinstance(result, list) and result else result  # With `verbose` set, all messages come.
+    if cost := field(result, "total_cost_usd", float):
+        append_line(state_path("calls", day_of()), json.dumps({"cost": cost}))
+        log(request.job, f"claude cost ${cost:.4f}")
     if (
         outcome.status
         or not isinstance(result, dict)
@@ -3643,12 +3887,10 @@ def ask_claude(program: list[str], request: Request, model: str) -> tuple[str, f
         reason = field(result, "result", str) or field(result, "subtype", str) or outcome.err or outcome.out
         raise Problem(f"claude gave no whole answer (exit {outcome.status}): {error_gist(reason)}")
     structured = field(result, "structured_output", dict)
-    return json.dumps(structured) if structured else field(result, "result", str), field(
-        result, "total_cost_usd", float
-    )
+    return json.dumps(structured) if structured else field(result, "result", str)
 
 
-def ask_codex(program: list[str], request: Request, model: str) -> tuple[str, float]:
+def ask_codex(program: list[str], request: Request, model: str) -> str:
     import tomllib
 
     try:
@@ -3656,8 +3898,8 @@ def ask_codex(program: list[str], request: Request, model: str) -> tuple[str, fl
     except ValueError as error:
         raise Problem(f"Codex's config.toml is not valid TOML: {error}") from None
     servers = [f"mcp_servers.{name}.enabled=false" for name in field(config, "mcp_servers", dict)]
-    argv = [*program, "exec", "--ephemeral", "--sandbox", "read-only", "--skip-git-repo-check"] + ["-m", model] * bool(
-        model
+    argv = [*program, "exec", "--ephemeral", "--sandbox", "read-only", "--skip-git-repo-check"] + when(
+        model, ["-m", model]
     )
     for extras in (CODEX_EXTRAS, ""):
         settings = [word for setting in f"{CODEX_SETTINGS} {extras}".split() + servers for word in ("-c", setting)]
@@ -3667,7 +3909,7 @@ def ask_codex(program: list[str], request: Request, model: str) -> tuple[str, fl
     return plain_answer(outcome)
 
 
-def ask_opencode(program: list[str], request: Request, model: str) -> tuple[str, float]:
+def ask_opencode(program: list[str], request: Request, model: str) -> str:
     deny = {"*": "deny"}
     config = parse_json(os.getenv("OPENCODE_CONFIG_CONTENT", "")) or {}
     config |= {"agent": {"cbl": {"mode": "primary", "prompt": request.system, "permission": deny}}}
@@ -3678,7 +3920,7 @@ def ask_opencode(program: list[str], request: Request, model: str) -> tuple[str,
         "OPENCODE_CONFIG_CONTENT": json.dumps(config),
     }
     argv = [*program, "run", "--pure", "--agent", "cbl", "--title", "cbl", "--dir", state_path("empty")]
-    return plain_answer(run_agent(argv + ["--model", model] * ("/" in model), env, request.prompt))
+    return plain_answer(run_agent(argv + when("/" in model, ["--model", model]), env, request.prompt))
 
 
 ASKERS = {"claude": ask_claude, "codex": ask_codex, "opencode": ask_opencode}
@@ -3702,9 +3944,8 @@ def ask(host: Host, request: Request) -> str:
         append_line(ledger, json.dumps({"job": request.job, "unasked": request.unasked}))
     # A host reads the file that `@path` names, even with no tools.
     request.prompt = re.sub(r"(?<![\w.])@", FULL_WIDTH_AT, request.prompt)
-    answer, cost = ASKERS[host.name](program, request, os.getenv("SB_MODEL", ""))
-    append_line(ledger, json.dumps({"cost": cost}))
-    log(request.job, f"{host.name} answered, cost ${cost:.4f}")
+    log(request.job, f"asking {host.name}")
+    answer = ASKERS[host.name](program, request, os.getenv("SB_MODEL", ""))
     answer = valid(answer).replace(FULL_WIDTH_AT, "@").replace("\\uff20", "@").strip()
     if not answer or (len(answer) < 500 and re.match(ERROR_REPLY, answer)):
         raise Problem(f"{host.name} answered with an error: {gist(answer, 200) or 'no text'}")
@@ -3781,8 +4022,10 @@ def summarise(session: Session) -> None:
     moment = min(time.time(), (moment_of(last_day + "T23:59") or 0))
     first = Event("summary", "", moment, session=session.id, host=session.host)
     with locked(session.vault):
+        if not {mark.id for _, mark in entries} <= {mark.id for _, mark in unsummarised(session)[0]}:
+            raise Problem("an entry was forgotten while the model read it, so its summary is dropped")
         entry = journal_entry("Summary", first, f"{identity} summary", body)
-        file_captured(session.vault, session.project, first, identity, entry)
+        file_captured(session.vault, session.project, day_of(moment), session.id, {identity: entry})
     log("summarize", f"{session.project}: summarised {session.id}")
 
 
@@ -3804,7 +4047,7 @@ def try_summary(session: Session, attempts: int) -> bool:
             if tries is None:
                 remove(path)
             else:
-                save_state(path, {"session": vars(session), "attempts": tries})
+                queue_summary(session, tries)
 
     settle(attempts + 1)  # A kill counts as an attempt too.
     try:
@@ -3813,10 +4056,10 @@ def try_summary(session: Session, attempts: int) -> bool:
         settle(attempts)
         return False
     except (Problem, OSError) as error:
-        note_failure("summarize", session.project, error)
+        note_failure("summarize", session.journal, error)
         return False
     settle(None)
-    note_success("summarize", session.project)
+    note_success("summarize", session.journal)
     return True
 
 
@@ -3874,15 +4117,16 @@ def as_author(vault: str) -> list[str]:
 def commit(vault: str, message: str, wanted: Container[str] | None = None) -> bool:
     """Commit the changed files of ours, or the `wanted` ones, and nothing that anyone else has staged."""
     make_repository(vault)
+    if exists(join(vault, ".git", "MERGE_HEAD")) and try_git(vault, *as_author(vault), "commit", "--no-edit").status:
+        raise Problem(f"a merge in {tilde(vault)} is unfinished; resolve it there, or run `git merge --abort`")
     listing = git(vault, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", *VAULT_FOLDERS)
     changed = [item[3:] for item in listing.split("\0") if item and not item.endswith(DRAFT)]
     paths = [path for path in changed if wanted is None or path in wanted or path.startswith(".cbl/")]
     for path in paths:
         with suppress(OSError, UnicodeDecodeError):
-            if os.path.getsize(join(vault, path)) < PAYLOAD_LIMIT and find_secrets(
-                read_bytes(join(vault, path)).decode()
-            ):
-                raise Problem(f"{tilde(join(vault, path))} holds a secret, so nothing was committed; take it out")
+            text = read_bytes(join(vault, path), 1 << 30).decode() if os.path.isfile(join(vault, path)) else ""
+            if place := secret_in(text):
+                raise Problem(f"{tilde(join(vault, path))} holds a secret ({place}), so nothing was committed; edit it")
     if paths:
         listed = "\0".join(paths)
         git(vault, "update-index", "--add", "--remove", "-z", "--stdin", text=listed + "\0")
@@ -3923,14 +4167,17 @@ def merge_texts(base: str, ours: str, theirs: str) -> str:
         if key in other or key not in old:
             order.append(key)
     merged: list[str] = []
-    for key in order + waiting:
+    order += waiting
+    if all(re.match(r"## \d\d:\d\d ", text) for text, _ in order):  # a day's journal
+        order.sort(key=lambda key: key[0][3:8])
+    for key in order:
         unit = mine.get(key) or other[key]
         if merged and merged[-1].lstrip().startswith("- ") and key[0].startswith("- "):
             unit = unit if key in mine else unit.lstrip("\r\n")
-        elif merged and key not in mine and not unit[0].isspace():
+        elif merged and (key not in mine or key[0].startswith("## ")) and not unit[0].isspace():
             unit = "\n" + unit
-        merged.append(unit)
-    return BOM * ours.startswith(BOM) + "".join(merged)
+        merged.append(unit if merged else unit.lstrip("\r\n"))
+    return when(ours.startswith(BOM), BOM) + "".join(merged)
 
 
 def merge_driver(base: str, ours: str, theirs: str, name: str) -> None:
@@ -3956,9 +4203,9 @@ def yield_names(vault: str, remote: str) -> None:
     for name in {checkout.name for checkout in ours} & {checkout.name for checkout in theirs}:
         mine = [checkout for checkout in ours if checkout.name == name]
         pairs = [(a, b) for a in mine for b in theirs if b.name == name]
-        if any(a.id == b.id or a.same_repository(b) or CHOSEN in (a.place, b.place) for a, b in pairs):
+        if any(a.line() == b.line() or a.same_repository(b) or CHOSEN in (a.place, b.place) for a, b in pairs):
             continue
-        new = f"{name[:70]}-{fingerprint(mine[0].id)[:6]}"
+        new = mine[0].distinct_name()
         for folder in ("raw", "wiki", ".cbl/ledgers"):
             with suppress(FileNotFoundError):
                 os.rename(join(vault, folder, name), join(vault, folder, new))
@@ -3977,8 +4224,8 @@ def url_of(path: str) -> str:
     return percent_encoded(os.fsencode(path))
 
 
-def merge_remote(vault: str, branch: str, message: str) -> None:
-    """Commit what is here and merge what was fetched. The caller holds the vault's lock."""
+def merge_remote(vault: str, branch: str, message: str) -> list[str]:
+    """Commit, merge what was fetched, and return the pages that both sides changed. The caller holds the lock."""
     import shlex
 
     remote = f"refs/remotes/origin/{branch}"
@@ -3987,16 +4234,17 @@ def merge_remote(vault: str, branch: str, message: str) -> None:
     driver = shlex.join(own_command("job", "merge")).replace("%", "%%") + " %O %A %B %P"
     settings = [*as_author(vault), "-c", "merge.default=cbl", "-c", f"merge.cbl.driver={driver}"]
     options = ["--no-edit", "--ff", "--allow-unrelated-histories", "--no-verify-signatures", "-X", "no-renames"]
-    outcome = try_git(vault, *settings, "merge", "-q", *options, remote)
+    outcome = try_git(vault, *settings, "merge", *options, remote)
+    both = re.findall(r"(?m)^Auto-merging (wiki/(?!index.md|log.md).*)", outcome.out)
     if not outcome.status:
-        return
+        return both
     conflicts = [
         item for item in git(vault, "status", "--porcelain", "-z").split("\0") if "U" in item[:2] or item[:2] == "AA"
     ]
     if conflicts and all(item[:2] in ("UD", "DU") for item in conflicts):  # Deleted there, edited here: it stays.
         git(vault, "--literal-pathspecs", "add", "--", *(item[3:] for item in conflicts))
         git(vault, *as_author(vault), "commit", "-q", "--no-edit")
-        return
+        return both
     try_git(vault, "merge", "--abort")
     raise Problem(f"could not merge in {tilde(vault)}, which is as it was: {gist(outcome.err + outcome.out, 300)}")
 
@@ -4005,8 +4253,13 @@ def origin_of(vault: str) -> str:
     return try_git(vault, "config", "remote.origin.url").out.strip() if exists(join(vault, ".git")) else ""
 
 
+def is_origin(vault: str, remote: str) -> bool:
+    return origin_of(vault).rstrip("/") in (remote.rstrip("/"), expanduser(remote).rstrip("/"))
+
+
 # ── Wiki ──────────────────────────────────────────────────────────────────────────────────────────
 
+FORGOTTEN = "!"  # before a wording in the ledger: a person took it out, so it never returns
 INDEX_START, INDEX_END = "<!-- cbl:index -->", "<!-- /cbl:index -->"
 
 
@@ -4078,7 +4331,7 @@ def write_index(vault: str) -> None:
     groups: dict[str, list[str]] = {}
     for page in wiki_pages(vault, []):
         title, summary = re.sub(r"[\[\]|]", "", gist(page_title(page), 100)), page_summary(page)
-        line = f"- [[{page_link(vault, page)}|{title}]]" + f": {summary}" * bool(summary)
+        line = f"- [[{page_link(vault, page)}|{title}]]" + when(summary, f": {summary}")
         groups.setdefault(dirname(page_link(vault, page))[5:] or "General", []).append(inert(line) + "\n")
     listing = "".join(f"## {group}\n\n{''.join(lines)}\n" for group, lines in sorted(groups.items()))
     ours = f"{INDEX_START}\n\n{listing}{INDEX_END}\n"
@@ -4090,12 +4343,6 @@ def write_index(vault: str) -> None:
         return append_paragraph(text or "# Index\n", ours) if groups else text
 
     edit_file(in_vault(vault, "wiki", "index.md"), apply)
-
-
-def in_vault(vault: str, *parts: str) -> str:
-    if not inside(path := join(vault, *parts), vault):
-        raise Problem(f"{tilde(path)} is a link that leads out of the vault; remove it")
-    return path
 
 
 def write_log(vault: str, line: str) -> None:
@@ -4112,18 +4359,20 @@ def write_log(vault: str, line: str) -> None:
 
 def sync(project: Project) -> Reply:
     vault, message = project.need_vault(), f"Sync {day_of()}"
+    apply_config(project, afresh=True)
     make_repository(vault)
-    if project.remote and not origin_of(vault):
+    if project.remote and not is_origin(vault, project.remote):
         connect(vault, project.remote, project.name)
     if not origin_of(vault):
         with locked(vault):
             commit(vault, message)
         return Reply("Committed. The vault has no remote; `cbl init --remote URL` gives it one.", {"pushed": False})
+    merged: list[str] = []
     for attempts_left in (2, 1, 0):
         branch, there = fetch(vault)
         with locked(vault):
             if there:
-                merge_remote(vault, branch, message)
+                merged += merge_remote(vault, branch, message)
             write_index(vault)
             commit(vault, message)
         try:
@@ -4132,15 +4381,20 @@ def sync(project: Project) -> Reply:
         except Problem:  # Another machine may have pushed in between.
             if not attempts_left:
                 raise
-    note_success("commit", project.name)
-    return Reply(f"Synced {tilde(vault)} with its remote.", {"pushed": True, "branch": branch})
+    note_success("commit", project.journal)
+    remark = when(
+        merged, f"\nBoth machines changed {some(merged)}. Where they edited one passage, both versions stand."
+    )
+    return Reply(f"Synced {tilde(vault)} with its remote.{remark}", {"pushed": True, "merged": merged})
 
 
 def connect(vault: str, remote: str, name: str) -> None:
     """Give the vault its remote and take in what is there. One client's journal never goes to another's."""
     origin = origin_of(vault)
-    if origin and origin.rstrip("/") != remote.rstrip("/"):
-        raise Problem(f"{tilde(vault)} already has another origin; choose a separate vault with --vault DIR")
+    if origin and not is_origin(vault, remote):
+        raise Problem(
+            f"{tilde(vault)} already has another origin than this remote; choose a separate vault with --vault DIR"
+        )
     if not origin and (others := [other for other in vault_projects(vault) if other != name]):
         raise Problem(f"{tilde(vault)} already holds {some(others)}; choose a separate vault with --vault DIR")
     make_repository(vault)
@@ -4272,7 +4526,9 @@ def prompt_page(page: Page, words: set[str], room: int) -> str:
         if claim := claims.get(block.start):
             lines[block.start] = f"- [{block.citation}] {claim.text} ({max(map(read_day, claim.sources.values()))})"
     kept = []
-    for start in sorted(lines, key=lambda n: -len(words & set(words_of(lines[n]))) - 99 * lines[n].startswith("#")):
+    for start in sorted(
+        lines, key=lambda n: -len(words & set(words_of(lines[n]))) - (99 if lines[n].startswith("#") else 0)
+    ):
         if size_of(line := redact(lines[start])) < room:
             kept.append((start, line))
             room -= size_of(line) + 1
@@ -4311,55 +4567,64 @@ def read_proposal(answer: str) -> list[Json]:
     return pages
 
 
+def check_claim(proposed: object, path: str, origins: dict[str, str]) -> Json | None:
+    """Return a claim that has a text and whose sources were all in the batch, redacted and ready to write."""
+    cited = [source for source in field(proposed, "sources", list) if isinstance(source, str)]
+    text = inert(re.sub(SOURCE_LINK, r"\1", gist(field(proposed, "text", str), 800))).removeprefix("- ")
+    if not text or not cited or not origins.keys() >= set(cited):
+        return None
+    sources = {citation: url_of(relpath(origins[citation], dirname(path))) for citation in cited[:8]}
+    section = inert(gist(field(proposed, "section", str), 80).lstrip("# ")) or "Notes"
+    return {"section": section, "text": text, "sources": sources}
+
+
+def check_page(proposed: Json, path: str, claims: list[Json], retired: set[str]) -> Json:
+    """Return the change to one page, without what was retired or forgotten."""
+    items = field(proposed, "retire", list)
+    retire = {field(item, "citation", str): inert(gist(field(item, "reason", str), 200)) for item in items}
+    fresh = [claim for claim in claims if not retired.issuperset(claim["sources"])]
+    if len(fresh) < len(claims):  # Old entries are being compiled again, and may not overrule what came later.
+        retire = {}
+    # A retired wording returns only in place of another claim, as when a decision is reversed.
+    blocked = FORGOTTEN if retire else ""
+    add = [claim for claim in fresh if blocked + claim_key(claim["text"]) not in retired]
+    title, summary = (inert(gist(field(proposed, key, str), 160)) for key in ("title", "summary"))
+    head = f"# {title or stem_of(path)}\n" + when(summary, f"\n{summary}\n")
+    return {"path": path, "head": head, "add": add, "retire": retire}
+
+
 def check_proposal(vault: str, project: str, batch: list[Raw], proposed: list[Json]) -> list[Json]:
-    """Keep of the model's answer what has a valid name and real sources, redacted and with working links."""
+    """Keep of the model's answer what has a safe name and real sources, and make its links work."""
     origins, retired = {raw.citation: raw.path for raw in batch}, read_ledger(vault, project, "retired")
     existing = {slug(stem_of(path)): path for path, _ in paths_of([own_pages(vault, project)])}
     linkable = {slug(stem_of(path)): stem_of(path) for path, _ in paths_of(wiki_sources(vault, project))}
-    checked: list[Json] = []
-    refused = 0
+    changes, accepted, refused = [], 0, 0
     for page in proposed[:50]:
-        name = field(page, "name", str)
-        if not is_name(name) or find_secrets(name) or (not project and name in ("index", "log")):
+        name = slug(given := field(page, "name", str)[:200])
+        if not re.fullmatch(r"\w[\w -]*", given) or find_secrets(given) or (not project and name in ("index", "log")):
             refused += 1
             continue
-        path, claims = existing.get(name, join(vault, "wiki", project, name + ".md")), []
-        for claim in field(page, "add", list)[:100]:
-            cited = [source for source in field(claim, "sources", list) if isinstance(source, str)]
-            text = inert(re.sub(SOURCE_LINK, r"\1", gist(field(claim, "text", str), 800))).removeprefix("- ")
-            if not text or not cited or not origins.keys() >= set(cited):
-                refused += 1
-            elif claim_key(text) not in retired and not retired.issuperset(cited):
-                sources = {citation: url_of(relpath(origins[citation], dirname(path))) for citation in cited[:8]}
-                section = inert(gist(field(claim, "section", str), 80).lstrip("# ")) or "Notes"
-                claims.append({"section": section, "text": text, "sources": sources})
-        if claims:
-            linkable.setdefault(name, name)
-        reasons = {
-            field(item, "citation", str): inert(gist(field(item, "reason", str), 200))
-            for item in field(page, "retire", list)
-        }
-        title, summary = (inert(gist(field(page, key, str), 160)) for key in ("title", "summary"))
-        checked.append(
-            {
-                "path": path,
-                "head": f"# {title or name}\n" + f"\n{summary}\n" * bool(summary),
-                "add": claims,
-                "retire": reasons,
-            }
-        )
+        path = in_vault(vault, existing.get(name, join("wiki", project, name + ".md")))
+        read_text(path, NOTE_LIMIT)  # A page that cannot be read fails the batch before anything changes.
+        checked = [check_claim(claim, path, origins) for claim in field(page, "add", list)[:100]]
+        claims = [claim for claim in checked if claim]
+        changes.append(check_page(page, path, claims, retired))
+        accepted, refused = accepted + len(claims) + len(changes[-1]["retire"]), refused + len(checked) - len(claims)
+        linkable = ({name: name} if changes[-1]["add"] else {}) | linkable
+    if refused and not accepted:
+        raise Problem("the model's answer had only bad page names, or claims that cite no entry of the batch")
+    if refused:
+        log("compile", f"{project}: dropped {refused} with a bad name or with sources outside the batch")
 
     def link(found: re.Match[str]) -> str:
         name = linkable.get(slug(found[1].strip()))
         return f"[[{name}{found[2]}]]" if name else found[1]
 
-    for page in checked:
-        page["head"] = re.sub(WIKILINK, link, page["head"])
-        for claim in page["add"]:
+    for change in changes:
+        change["head"] = re.sub(WIKILINK, link, change["head"])
+        for claim in change["add"]:
             claim["text"] = re.sub(WIKILINK, link, claim["text"])
-    if refused:
-        log("compile", f"{project}: dropped {refused} with a bad name or with sources outside the batch")
-    return checked
+    return [change for change in changes if change["add"] or change["retire"]]
 
 
 def apply_page(vault: str, project: str, change: Json) -> None:
@@ -4374,7 +4639,8 @@ def apply_page(vault: str, project: str, change: Json) -> None:
             if claim.block.citation in change["retire"] and claim_key(claim.text) not in restated:
                 add_to_ledger(vault, project, "retired", tombstones(claim))
                 reason = change["retire"][claim.block.citation]
-                note = f"<!-- retired {day_of()} ({reason}): {inert(one_line(claim.text))} -->\n"
+                note = f"<!-- retired {day_of()} ({reason}): {inert(one_line(claim.text))}"
+                note += f" | {' '.join(claim.sources)} -->\n"
                 text = splice(text, claim.block.start, claim.block.end, note)
         for new in change["add"]:
             if claim_key(new["text"]) not in known:
@@ -4391,18 +4657,15 @@ def plan_path(vault: str) -> str:
 
 def apply_plan(vault: str) -> None:
     """Carry out the saved plan. It is on disk before any page changes, so a kill neither loses nor doubles a claim."""
-    saved = read_state(plan_path(vault))
-    if plan := field(saved, "plan", dict):
-        with locked(vault):
+    with locked(vault):
+        saved = read_state(plan_path(vault))
+        if plan := field(saved, "plan", dict):
             for change in plan["pages"]:
-                try:
-                    apply_page(vault, plan["project"], change)
-                except Problem as error:  # A page that cannot be read must not block the plan for ever.
-                    save_state(plan_path(vault), {"paths": saved["paths"]}, durable=True)
-                    raise error
-            write_log(vault, plan["log"])
+                apply_page(vault, plan["project"], change)
+            if plan["pages"]:
+                write_log(vault, plan["log"])
             add_to_ledger(vault, plan["project"], "compiled", plan["citations"])
-        save_state(plan_path(vault), {"paths": saved["paths"]}, durable=True)
+            save_state(plan_path(vault), {"paths": saved["paths"]}, durable=True)
 
 
 def compile_batch(host: Host, vault: str, project: str, batch: list[Raw], unasked: bool) -> int:
@@ -4411,8 +4674,8 @@ def compile_batch(host: Host, vault: str, project: str, batch: list[Raw], unaske
     still = {raw.citation for raw in uncompiled(vault, project, {raw.path for raw in batch})}  # not forgotten meanwhile
     pages = check_proposal(vault, project, [raw for raw in batch if raw.citation in still], proposed)
     added, citations = sum(len(page["add"]) for page in pages), [raw.citation for raw in batch]
-    names = some([stem_of(page["path"]) for page in pages if page["add"] or page["retire"]], 20) or "no page"
-    line = f"{day_of()} {project or 'general'}: {counted(len(batch), 'entry')} from {citations[0]} on, into {names}"
+    changed = [f"{stem_of(page['path'])} ({len(page['add'])} added, {len(page['retire'])} retired)" for page in pages]
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {project or 'general'}: {some(changed, 20) or 'nothing to keep'}"
     touched = [page["path"] for page in pages] + [raw.path for raw in batch if raw.id]
     paths = {*field(read_state(plan_path(vault)), "paths", list), *(relpath(path, vault) for path in touched)}
     plan = {"project": project, "pages": pages, "citations": citations, "log": line}
@@ -4433,10 +4696,10 @@ def finish_compile(project: Project) -> str:
             paths = {*field(read_state(plan_path(vault)), "paths", list), "wiki/index.md", "wiki/log.md"}
             commit(vault, f"Compile {day_of()}", paths)
     except (Problem, OSError) as error:
-        note_failure("commit", project.name, error)
+        note_failure("commit", project.journal, error)
         return f"the pages are saved but not committed: {explain(error)}"
     remove(plan_path(vault))
-    note_success("commit", project.name)
+    note_success("commit", project.journal)
     return ""
 
 
@@ -4452,7 +4715,7 @@ def run_batches(project: Project, host: Host, work: list[tuple[str, list[Raw]]],
         except OverBudget:
             break
         except (Problem, OSError) as error:
-            note_failure("compile", name, error)
+            note_failure("compile", owner.journal, error)
             update_queue(owner, (), ids)
             errors.append(explain(error))
             if (in_a_row := in_a_row + 1) >= 3 and (unasked or not entries):
@@ -4460,13 +4723,13 @@ def run_batches(project: Project, host: Host, work: list[tuple[str, list[Raw]]],
         else:
             update_queue(owner, ids)
             entries, in_a_row = entries + len(batch), 0
-    for name in {name for name, _ in work} if entries and not errors else ():
-        note_success("compile", name)
+    for name in when(entries and not errors, list(dict(work))):
+        note_success("compile", join(project.vault, "raw", name))
     left = sum(len(batch) for _, batch in work) - entries
     if not field(read_state(plan_path(project.vault)), "plan", dict):
         errors += filter(None, [finish_compile(project)])
     text = f"Compiled {counted(entries, 'entry')} into {counted(claims, 'claim')}." if work else "Nothing to compile."
-    text += f" {left:,} still wait." * bool(left) + "".join(f"\nfailed: {error}" for error in dict.fromkeys(errors))
+    text += when(left, f" {left:,} still wait.") + "".join(f"\nfailed: {error}" for error in dict.fromkeys(errors))
     return Reply(text, {"entries": entries, "claims": claims, "backlog": left, "errors": errors}, not errors)
 
 
@@ -4507,7 +4770,7 @@ def compile_captured(project: Project, host: Host) -> None:
 
 def compile_vault(project: Project) -> Reply:
     vault = project.need_vault()
-    running = [host for host, marker in zip(HOSTS.values(), AGENT_MARKERS) if os.getenv(marker)]
+    running = [host for host in HOSTS.values() if os.getenv(host.marker)]
     host = next((host for host in [*running, *HOSTS.values()] if host.program()), None)
     with locked(join(make_private(state_path()), "compile.lock"), env_number("SB_DEADLINE", 180)):
         apply_plan(vault)
@@ -4554,14 +4817,14 @@ def link_targets(vault: str) -> dict[str, list[str]]:
     return targets
 
 
-def check_links(vault: str, pages: list[Page]) -> Iterator[Finding]:
+def check_links(vault: str, pages: list[Page], whole: bool) -> Iterator[Finding]:
     targets, path = link_targets(vault), join(vault, "wiki", "index.md")
     linked, indexed = set[str](), set[str]()
     for page in [*pages, parse_page(path, WIKI, read_text(path))]:
         for link in links_of(page):
             found = targets.get(link.casefold().lstrip("./"), [])
             (indexed if page.path == path else linked).update(set(found) - {page.path})
-            if not found:
+            if not found and (whole or page.path != path):
                 yield Finding("dead link", page.path, f"[[{link}]]", page.path == path and link.startswith("wiki/"))
     for page in pages:
         if page.path not in indexed:
@@ -4570,8 +4833,7 @@ def check_links(vault: str, pages: list[Page]) -> Iterator[Finding]:
                 yield Finding("orphan", page.path, "nothing links to it", True)
 
 
-def check_claims(vault: str, pages: list[Page], journals: list[Page]) -> Iterator[Finding]:
-    cited = {block.citation for page in journals for block in page.blocks}
+def check_claims(pages: list[Page], cited: set[str]) -> Iterator[Finding]:
     seen: dict[tuple[str, str], str] = {}
     for page in pages:
         folder = dirname(page.path)
@@ -4592,27 +4854,32 @@ def check_text(page: Page) -> Iterator[Finding]:
     text = read_text(page.path)
     if "<<<<<<< " in text and re.search(r"(?m)^<{7} ", text):
         yield Finding("conflict markers", page.path, "keep one side")
-    for start, _, kind in find_secrets(text)[:1]:
-        yield Finding("secret", page.path, f"a {kind} on line {len(lines_of(text[: start + 1]))}")
+    if place := secret_in(text):
+        yield Finding("secret", page.path, place)
 
 
-def check_vault(vault: str, name: str = EVERY_PROJECT) -> tuple[list[Finding], int]:
-    """Return what is wrong with one project's part of the vault or with all of it, and the backlog."""
-    problems, journals, backlog = list[str](), list[Page](), 0
+def check_wiki(vault: str, name: str, cited: set[str]) -> list[Finding]:
+    """Check one project's pages, or all, given the citations of the journal."""
+    problems: list[str] = []
     pages = wiki_pages(vault, problems, name)
-    for project in [*(vault_projects(vault) if name == EVERY_PROJECT else [name]), ""]:
-        own = list(read_pages([journal_source(vault, project)], problems))
-        citations = {block.citation for page in own for block in page.blocks if block.end and not block.level}
-        journals, backlog = journals + own, backlog + len(citations - read_ledger(vault, project, "compiled"))
-    findings = [
-        *check_claims(vault, pages, journals),
-        *(found for page in pages + journals for found in check_text(page)),
-    ]
+    findings = [*check_claims(pages, cited), *(found for page in pages for found in check_text(page))]
     try:
-        findings = [*check_links(vault, pages), *findings]
+        findings = [*check_links(vault, pages, name == EVERY_PROJECT), *findings]
     except (Problem, OSError) as error:
         problems.append(explain(error))
-    return findings + [Finding("unreadable", vault, problem) for problem in problems], backlog
+    return findings + [Finding("unreadable", vault, problem) for problem in problems]
+
+
+def check_vault(vault: str, name: str) -> tuple[list[Finding], int]:
+    """Return what is wrong with one project's part of the vault or with all of it, and the backlog."""
+    problems, findings, cited, backlog = list[str](), list[Finding](), set[str](), 0
+    for project in [*(vault_projects(vault) if name == EVERY_PROJECT else [name]), ""]:
+        compiled = read_ledger(vault, project, "compiled")
+        for page in read_pages([journal_source(vault, project)], problems):
+            findings += check_text(page)
+            cited.update(citations := set(entry_citations(page)))
+            backlog += len(citations - compiled)
+    return check_wiki(vault, name, cited) + findings + [Finding("unreadable", vault, p) for p in problems], backlog
 
 
 def drop_repeats(path: str, text: str) -> str:
@@ -4631,21 +4898,21 @@ def drop_repeats(path: str, text: str) -> str:
 
 
 def hygiene(project: Project, fix: bool = False) -> Reply:
-    vault = project.need_vault()
-    findings, backlog = check_vault(vault)
+    vault, scope = project.need_vault(), project.name if project.by_agent else EVERY_PROJECT
+    findings, backlog = check_vault(vault, scope)
     found = len(findings)
     if fix and any(finding.fixable for finding in findings):
         with locked(vault):
             for path in {finding.path for finding in findings if finding.kind == "duplicate" and finding.fixable}:
                 edit_file(path, lambda text: drop_repeats(path, text))  # noqa: B023
             write_index(vault)
-        findings, backlog = check_vault(vault)
+        findings, backlog = check_vault(vault, scope)
     lines = [f"{f.kind}: {relpath(f.path, vault)} {f.detail}".rstrip() for f in findings[:200]]
-    lines += [f"… and {len(findings) - 200:,} more; --json lists all"] * (len(findings) > 200)
-    lines += [f"Fixed {found - len(findings)}."] * fix + [
+    lines += when(len(findings) > 200, [f"… and {len(findings) - 200:,} more; --json lists all"])
+    lines += when(fix, [f"Fixed {found - len(findings)}."]) + [
         f"{counted(len(findings), 'finding')}; backlog: {counted(backlog, 'entry')}."
     ]
-    lines += ["`cbl hygiene --fix` repairs the index and repeated claims."] * any(f.fixable for f in findings)
+    lines += when(any(f.fixable for f in findings), ["`cbl hygiene --fix` repairs the index and repeated claims."])
     return Reply(
         "\n".join(lines), {"findings": [vars(f) for f in findings], "fixed": found - len(findings), "backlog": backlog}
     )
@@ -4665,6 +4932,12 @@ def transcript_records(path: str, problems: list[str]) -> Iterator[Json]:
                 problems.append(f"{tilde(path)}:{number} is not a JSON record of under 16 MiB; skipped")
 
 
+def as_typed(prompt: str) -> str:
+    """Claude Code's transcript has a slash command in tags."""
+    tagged = prompt.startswith("<command-") and re.findall(r"<command-(?:name|args)>([^<]*+)", prompt)
+    return " ".join(tagged) if tagged else prompt
+
+
 class Transcript:
     """Turns a host's records into events, as the hooks would have seen them."""
 
@@ -4673,7 +4946,7 @@ class Transcript:
         self.moment, self.stamp = os.path.getmtime(path), ""
         self.turn: list[Event] = []
         self.calls: dict[str, tuple[int, str, Json]] = {}
-        self.answer = ""
+        self.answer = self.key = ""
 
     def turns(self, records: Iterable[Json]) -> Iterator[list[Event]]:
         for data in records:
@@ -4683,10 +4956,10 @@ class Transcript:
                 prompt = self.read_claude(data)
             elif kind in ("session_meta", "event_msg"):
                 prompt = self.read_codex(field(data, "payload", dict), kind == "session_meta")
-            if prompt and (event := prompt_event(prompt[0], self.now())):
+            if prompt:
                 yield from self.finish()
-                event.turn = prompt[1] and fingerprint(prompt[1])
-                self.turn = [event]
+                event, self.key = prompt_event(as_typed(prompt[0]), self.now()), prompt[1]
+                self.turn = [event] if event else []
         yield from self.finish()
 
     def now(self) -> float:
@@ -4696,10 +4969,11 @@ class Transcript:
     def finish(self) -> Iterator[list[Event]]:
         turn = self.turn + ([event] if (event := answer_event(self.answer, self.moment)) else [])
         self.turn, self.calls, self.answer = [], {}, ""
-        if turn and is_news(turn):
+        built_in = len(turn) == 1 and turn[0].text.startswith("/")  # such as /clear, which no hook sees
+        if turn and is_news(turn) and not built_in:
             first = turn[0]
             first.session, first.host = self.session, self.host
-            turn[-1].id = first.turn = first.turn or fingerprint(f"{first.time} {first.text}")
+            turn[-1].id = first.turn = fingerprint(self.key or f"{first.time} {first.text}")
             yield turn
 
     def call(self, name: str, arguments: Json, error: str | None = None, key: str = "") -> None:
@@ -4730,7 +5004,7 @@ class Transcript:
             return None
         if data["type"] == "assistant":
             self.answer = text
-        elif not text.startswith("[Request interrupted"):
+        elif not text.startswith(("[Request interrupted", "<local-command-", "<system-reminder>")):
             return text, field(data, "promptId", str) or field(data, "uuid", str)
         return None
 
@@ -4824,12 +5098,8 @@ class Importer:
             self.turns += 1
             for at in range(0, len(turn), 500):  # Keeps an entry far below the size of a file.
                 piece = turn[at : at + 500]
-                piece[0].session, piece[0].host, piece[0].turn, piece[-1].id = (
-                    first.session,
-                    first.host,
-                    first.turn,
-                    first.turn,
-                )
+                vars(piece[0]).update(session=first.session, host=first.host, turn=first.turn)
+                piece[-1].id = first.turn
                 entry = turn_entry(piece, "Imported turn")
                 self.pending.setdefault(day_of(first.time), []).append(entry)
                 self.size += size_of(entry)
@@ -4837,9 +5107,10 @@ class Importer:
                 self.flush()
 
     def flush(self) -> None:
-        with locked(self.vault):
-            for day, entries in self.pending.items() if not self.dry_run else ():
-                append_entry(self.vault, self.project.name, day, "\n".join(entries))
+        if not self.dry_run:
+            with locked(self.vault):
+                for day, entries in self.pending.items():
+                    append_entries(self.vault, self.project.name, day, entries)
         self.pending, self.size = {}, 0
 
     def add_markdown(self, path: str) -> None:
@@ -4886,11 +5157,13 @@ def import_history(project: Project, paths: Sequence[str] = (), dry_run: bool = 
                     raise
                 importer.problems.append(explain(error))
         importer.flush()
+    if not (paths or dry_run):
+        note_success("import", project.journal)
     amount = f"{counted(importer.turns, 'turn')} and {counted(importer.files, 'Markdown file')}"
     lines = [f"{'Would import' if dry_run else 'Imported'} {amount}; looked at {counted(len(files), 'file')}."]
     if importer.turns + importer.files and not dry_run:
         lines.append("They are searchable now. `cbl compile` turns them into wiki pages, which costs model calls.")
-    lines += [f"skipped: {some(importer.problems, 10, '; ')}"] * bool(importer.problems)
+    lines += when(importer.problems, [f"skipped: {some(importer.problems, 10, '; ')}"])
     data = {"turns": importer.turns, "files": importer.files, "skipped": importer.problems, "dry_run": dry_run}
     return Reply("\n".join(lines), data)
 
@@ -4906,12 +5179,8 @@ class Target:
     block: Block | None = None
 
 
-def note_target(path: str, ring: int) -> Target:
-    return Target(path, ring, stem_of(path))
-
-
-def entry_target(entry: Entry) -> Target:
-    return Target(entry.page.path, BRAIN, entry.title, entry.block)
+def trashed_rings(project: Project, name: str) -> list[int]:
+    return [int(version[-1]) for version in names_in(project.in_store(TRASH, name)) if version[-1] in "01234"]
 
 
 def backup_files(brain: str) -> list[str]:
@@ -4926,24 +5195,23 @@ def find_target(project: Project, target: str, purge: bool) -> Target:
         with suppress(Problem):
             page, block = resolve(project, target)
             if page.shelf < BRAIN:
-                return note_target(page.path, page.shelf)
+                return Target(page.path, page.shelf, page.name)
             if block:
                 return Target(page.path, page.shelf, gist(block.text.lstrip("#- "), 80), block)
     elif project.store and "/" not in target:
-        found = [note_target(*note) for note in find_notes(project, target.removesuffix(".md"), fresh=True)]
+        notes = find_notes(project, target.removesuffix(".md"), fresh=True)
+        found = [Target(path, ring, stem_of(path)) for path, ring in notes]
 
     def named(entries: Iterable[Entry]) -> list[Target]:
         hits = [e for e in entries if target.casefold() in (e.title.casefold(), e.block.citation, e.body.casefold())]
-        return list({entry.block.citation: entry_target(entry) for entry in hits[::-1]}.values())
+        return list({e.block.citation: Target(e.page.path, BRAIN, e.title, e.block) for e in hits[::-1]}.values())
 
-    found += named(brain_entries(project.brain, project.name if project.by_agent else EVERY_PROJECT))
+    scope = project.section if project.by_agent else EVERY_PROJECT
+    found += named(brain_entries(project.brain, scope))
     if purge and not found:  # It may be forgotten already, and live on in the trash or the backups.
-        if project.store and (versions := names_in(project.in_store(TRASH, slug(target)))):
-            ring = min(int(version[-1]) for version in versions if version[-1] in "01234")
-            return note_target(note_path(project, ring, slug(target)), ring)
-        found = named(
-            e for path in backup_files(project.brain) for e in entries_of(parse_page(path, BRAIN, read_text(path)))
-        )[:1]
+        if project.store and (rings := trashed_rings(project, slug(target))):
+            return Target(note_path(project, min(rings), slug(target)), min(rings), slug(target))
+        found = named(e for path in backup_files(project.brain) for e in entries_in(path, read_text(path), scope))[:1]
     if len(found) > 1:
         options = [
             f"{(t.block or read_page(t.path, Source(t.shelf, '', ''))).citation} ({project.show(t.path)})"
@@ -4951,14 +5219,26 @@ def find_target(project: Project, target: str, purge: bool) -> Target:
         ]
         raise Problem(f"{target!r} could mean {some(options, 8)}; give the citation")
     if not found:
-        raise Problem(f"nothing has the name, title or citation {shorten(target, 80)!r}; `recall` shows the citations")
+        raise Problem(f"no note, brain entry or citation is called {shorten(target, 80)!r}; `recall` gives citations")
     return found[0]
 
 
 def cut_cited(path: str, shelf: int, citations: Container[str]) -> None:
-    edit_file(
-        path,
-        lambda text: cut_blocks(text, [b for b in parse_page(path, shelf, text).blocks if b.citation in citations]),
+    def apply(text: str) -> str:
+        blocks = [block for block in parse_page(path, shelf, text).blocks if block.citation in citations]
+        if shelf != BRAIN:
+            return cut_blocks(text, blocks)
+        for block in reversed(blocks):
+            text = cut_entry(text, block)
+        return text
+
+    edit_file(path, apply)
+
+
+def cut_old_wording(text: str, wording: str) -> str:
+    """Remove the comments in which corrected entries keep this wording."""
+    return re.sub(
+        r"(?m)^<!-- until .*\n(?:  .*\n)*-->\r?\n?", lambda old: when(wording not in one_line(old[0]), old[0]), text
     )
 
 
@@ -4966,22 +5246,25 @@ def forget_entry(project: Project, target: Target, block: Block, purge: bool) ->
     """Remove a brain entry wherever it stands; with `purge`, also every version of it in the backups."""
     live = [path for path, _ in paths_of(brain_sources(project.brain))]
     with writing_brain(project.brain):
-        lines = lines_of(read_text(target.path))[block.start : block.end]
-        history = " ".join("".join(lines).split())  # Its comment holds its earlier wordings.
-        title = entries_of(parse_page(target.path, BRAIN, "".join(lines)))[:1]
+        text = read_text(target.path)
+        wordings = one_line("".join(lines_of(text)[slice(*own_lines(text, block))]))  # with those in its comment
         for path in live:
             cut_cited(path, BRAIN, {block.citation})
-        alive = {entry.block.citation for entry in brain_entries(project.brain)}
-        for path in backup_files(project.brain) if purge else ():
-            gone = {block.citation}
-            for old in entries_of(parse_page(path, BRAIN, read_text(path))):
-                same = any(old.title == now.title for now in title) or (
-                    old.body and " ".join(old.body.split()) in history
-                )
-                gone |= {old.block.citation} - alive if same else set()
-            cut_cited(path, BRAIN, gone)
-        for path in [*live, *backup_files(project.brain)] if purge else ():
-            remove(draft_of(realpath(path)))
+        if purge:
+            alive, titles = (
+                {e.block.citation for e in brain_entries(project.brain)},
+                entries_in(target.path, block.text),
+            )
+            for path in live + backup_files(project.brain):
+                versions = {
+                    old.block.citation
+                    for old in entries_in(path, read_text(path))
+                    if old.title in [now.title for now in titles] or (old.body and one_line(old.body) in wordings)
+                }
+                cut_cited(path, BRAIN, {block.citation} | (versions - alive))
+                if body := one_line(block.text.partition("\n")[2]):
+                    edit_file(path, partial(cut_old_wording, wording=body))
+                remove(draft_of(realpath(path)))
     return [realpath(target.path)]
 
 
@@ -4994,32 +5277,54 @@ def forget_claim(project: Project, target: Target, block: Block) -> list[str]:
     with locked(project.vault):
         for claim in claims_of(parse_page(target.path, WIKI, read_text(target.path))):
             if claim.block.citation == block.citation:
-                add_to_ledger(project.vault, owner_of(project, target.path), "retired", tombstones(claim))
+                add_to_ledger(
+                    project.vault,
+                    owner_of(project, target.path),
+                    "retired",
+                    [*tombstones(claim), FORGOTTEN + claim_key(claim.text)],
+                )
         cut_cited(target.path, WIKI, {block.citation})
         write_index(project.vault)
     return [target.path]
 
 
-def forget_journal_entry(project: Project, target: Target, block: Block) -> list[str]:
-    """Remove a journal entry, and first the claims that rest on it alone."""
+def without_source(text: str, path: str, citation: str) -> str:
+    """Take a source from a page's claims. A claim goes with its last source, also a retired one."""
+    for claim in reversed(claims_of(parse_page(path, WIKI, text))):
+        if claim.sources.pop(citation, None):
+            line = when(claim.sources, claim_line(claim.text, claim.sources))
+            text = splice(text, claim.block.start, claim.block.end, line)
+    return re.sub(rf"(?m)^<!-- retired .*{citation}.*-->\r?\n?", "", text)
 
-    def without_source(path: str, text: str) -> str:
-        for claim in reversed(claims_of(parse_page(path, WIKI, text))):
-            if claim.sources.pop(block.citation, None):
-                line = claim_line(claim.text, claim.sources) if claim.sources else ""
-                text = splice(text, claim.block.start, claim.block.end, line)
-        return text
 
+def forget_journal_entry(project: Project, path: str, citation: str) -> list[str]:
+    """Remove a journal entry, and first the claims that rest on it alone. Return the files that changed."""
+    apply_plan(project.vault)  # A killed compile may be about to add one.
     with locked(project.vault):
-        citing = [page.path for page in wiki_pages(project.vault, [], project.name) if block.citation in page.body]
-        for path in citing:
-            edit_file(path, lambda text: without_source(path, text))  # noqa: B023
-        for entry, mark in journal_entries(target.path):
-            if mark and entry.citation == block.citation:  # `import` must not bring it back.
-                add_to_ledger(project.vault, owner_of(project, target.path), "imported", import_keys(entry, mark))
-        cut_cited(target.path, JOURNAL, {block.citation})
-        remove(draft_of(target.path))
-    return [target.path, *citing]
+        citing = [p.path for p in wiki_pages(project.vault, [], project.name) if citation in read_text(p.path)]
+        for page in citing:
+            edit_file(page, partial(without_source, path=page, citation=citation))
+        for entry, mark in journal_entries(path):
+            if mark and entry.citation == citation:  # `import` must not bring it back.
+                add_to_ledger(project.vault, owner_of(project, path), "imported", import_keys(entry, mark))
+        cut_cited(path, JOURNAL, {citation})
+        remove(draft_of(path))
+    return [path, *citing]
+
+
+def summaries_of(project: Project, path: str, citation: str) -> list[tuple[str, str]]:
+    """Return the file and citation of each summary of the session that an entry belongs to."""
+    marks = [mark for block, mark in journal_entries(path) if mark and block.citation == citation]
+    if not marks or marks[0].turn == "summary":
+        return []
+    later = [other for other, _ in paths_of([journal_source(project.vault, project.name)]) if other[:-3] >= path[:-3]]
+    return [
+        (other, block.citation)
+        for other in later
+        if marks[0].session.encode() in read_bytes(other)
+        for block, mark in journal_entries(other)
+        if mark and (mark.session, mark.turn) == (marks[0].session, "summary")
+    ]
 
 
 def scrub_indexes(project: Project, everywhere: bool) -> None:
@@ -5039,32 +5344,48 @@ def git_history(paths: list[str]) -> list[str]:
         folder = next(place for place in ancestors(dirname(path)) if isdir(place))
         if top := git_top(folder):
             commits = try_git(top, "--literal-pathspecs", "log", "--all", "--format=%h", "--", path).out.split()
-            found += [f"{relpath(path, top)} in {tilde(top)} (commits {some(commits)})"] * bool(commits)
+            found += when(commits, [f"{relpath(path, top)} in {tilde(top)} (commits {some(commits)})"])
     return found
+
+
+def forget_note(project: Project, target: Target, purge: bool) -> None:
+    name = slug(target.label)
+    ring = min([target.shelf, *when(purge, trashed_rings(project, name))])
+    guard_ring(project, ring, "forget", name, *when(purge, ["--purge"]))
+    remove_note(project, target.path, target.shelf, keep=not purge)
+    if purge and isdir(trash := project.in_store(TRASH, name)):
+        for version in os.listdir(trash):
+            remove(join(trash, version))
+        os.rmdir(trash)
 
 
 def forget(project: Project, target: str, purge: bool = False) -> Reply:
     found = find_target(project, target, purge)
-    lines = [f"{'Purged' if purge else 'Forgot'}: {one_line(found.label)} ({project.show(found.path)})"]
+    paths, lines = (
+        [found.path],
+        [f"{'Purged' if purge else 'Forgot'}: {one_line(found.label)} ({project.show(found.path)})"],
+    )
     if not found.block:
-        name, paths = slug(found.label), [found.path]
-        guard_ring(project, found.shelf, "forget", target, *["--purge"] * purge)
-        remove_note(project, found.path, found.shelf, keep=not purge)
-        trash = project.in_store(TRASH, name)
-        for version in os.listdir(trash) if purge and isdir(trash) else ():
-            remove(join(trash, version))
-        with suppress(OSError):
-            os.rmdir(trash)
-        lines += [f"`cbl restore {name}` brings it back within {TRASH_DAYS} days."] * (not purge)
+        forget_note(project, found, purge)
+        lines += when(not purge, [f"`cbl restore {slug(found.label)}` brings it back within {TRASH_DAYS} days."])
     elif found.shelf == BRAIN:
         paths = forget_entry(project, found, found.block, purge)
+    elif found.shelf == WIKI:
+        paths = forget_claim(project, found, found.block)
     else:
-        paths = (forget_claim if found.shelf == WIKI else forget_journal_entry)(project, found, found.block)
-        lines += [f"Its claims left {counted(len(paths) - 1, 'wiki page')}."] * (len(paths) > 1)
-    history = git_history(paths) if purge else []
+        summaries = summaries_of(project, found.path, found.block.citation)
+        for path, citation in [*when(purge, summaries), (found.path, found.block.citation)]:
+            paths += forget_journal_entry(project, path, citation)
+        pages = {path for path in paths if inside(path, join(project.vault, "wiki"))}
+        lines += when(pages, [f"Its claims left {counted(len(pages), 'wiki page')}."])
+        fate = "went with it" if purge else "may repeat it; forget that too if need be"
+        lines += [f"The session's summary, {citation}, {fate}." for _, citation in summaries]
+    history = git_history(sorted(set(paths))) if purge else []
     if purge:
+        shared = peek_index(project, lambda index: index.rows("SELECT 1 FROM sqlite_master WHERE name = 'blocks'"))
         scrub_indexes(project, everywhere=found.shelf >= BRAIN)
         lines += [f"Git history still has {place}." for place in history]
+        lines += when(shared, ["Cyberbrain's own tables may still have it; delete cyberbrain.db to clear them."])
     return Reply("\n".join(lines), {"forgot": found.label, "path": found.path, "purged": purge, "git_history": history})
 
 
@@ -5213,7 +5534,9 @@ def handle_event(host: Host, event: str, store: str) -> None:
         return start_session(host, event, identity, folder, store)
     if not identity:
         raise Problem("the payload is not a JSON object with a session_id")
-    session = session or open_session(host, identity, folder, find_project(folder, store))
+    # `init`, or an edit to the config, counts from the next event on.
+    if not session or changed_at(session.config) != session.config_changed or not session.root:
+        session = open_session(host, identity, folder, find_project(folder, store))
     turn = field(payload, "prompt_id", str) or field(payload, "turn_id", str)
     if event == "user-prompt-submit":
         asked = prompt_event(field(payload, "prompt", str), now) if field(payload, "prompt", str).strip() else None
@@ -5270,7 +5593,7 @@ def run_job(name: str, *arguments: str) -> int:
             job = "compile"
             compile_captured(project, host)
     except Exception as error:
-        note_failure(job, project.name, error)
+        note_failure(job, project.journal, error)
     return 0
 
 
@@ -5299,7 +5622,16 @@ class JsonFile:
         self.newline = "\r\n" if "\r\n" in text else "\n"
         indented = re.search(r'\n([ \t]+)"', text)
         self.indent = indented[1] if indented else "  "
-        self.get()
+        if not isinstance(self.get(), dict):
+            raise self.unexpected("the top")
+
+    def unexpected(self, place: object) -> Problem:
+        return Problem(f"{tilde(self.path)} has an unexpected shape at {place}; correct it, nothing was changed")
+
+    def array(self, *keys: str) -> list[Any]:
+        if not isinstance(value := self.get(*keys), list | None):
+            raise self.unexpected(keys[-1])
+        return value or []
 
     def tokens(self, start: int = 0) -> Iterator[re.Match[str]]:
         found = re.compile(JSON_TOKEN).finditer(self.text, max(start, self.text.startswith(BOM)))
@@ -5316,11 +5648,12 @@ class JsonFile:
                 raise Problem(
                     f"{tilde(self.path)} is not valid JSON ({error}); correct it, nothing was changed"
                 ) from None
-        for key in keys or [""]:
-            if value is not None and not isinstance(value, list if isinstance(key, int) else dict):
-                raise Problem(f"{tilde(self.path)} has an unexpected shape at {key!r}; correct it, nothing was changed")
-            if keys and value is not None:
-                value = value.get(key) if isinstance(value, dict) else value[int(key)]
+        for key in keys:
+            if value is None:
+                break
+            if not isinstance(value, list if isinstance(key, int) else dict):
+                raise self.unexpected(key)
+            value = value.get(key) if isinstance(value, dict) else value[int(key)]
         return value
 
     def members(self, keys: Sequence[str | int]) -> tuple[list[Member], int, int]:
@@ -5365,7 +5698,7 @@ class JsonFile:
         if members and not members[-1].comma_after:
             self.text = text[: members[-1].end] + "," + text[members[-1].end : at] + new + gap + text[close:]
         else:
-            self.text = text[:at] + new + "," * bool(members) + gap + text[close:]
+            self.text = text[:at] + new + when(members, ",") + gap + text[close:]
         return None
 
     def drop(self, keys: Sequence[str | int]) -> None:
@@ -5373,9 +5706,11 @@ class JsonFile:
         members, opening, close = self.members(keys[:-1])
         member, text = [member for member in members if member.key == keys[-1]][-1], self.text
         start, comma = len(text[: member.start].rstrip()), member.comma_after or member.comma_before
-        if "//" in text[text.rfind("\n", 0, start) + 1 : start] and "\n" not in text[member.end : close]:
+        if "//" in text[text.rfind("\n", 0, start) + 1 : start] and not re.match(
+            r",?[ \t]*\r?\n", text[member.end : member.end + 99]
+        ):
             start = member.start  # The line break has to go on ending that comment.
-        for first, end in sorted([(start, member.end)] + [(comma, comma + 1)] * bool(comma), reverse=True):
+        for first, end in sorted([(start, member.end)] + when(comma, [(comma, comma + 1)]), reverse=True):
             self.text = self.text[:first] + self.text[end:]
         close -= len(text) - len(self.text)
         if not self.text[opening + 1 : close].strip():
@@ -5384,43 +5719,46 @@ class JsonFile:
                 self.drop(keys[:-1])
 
 
-def set_toml_table(path: str, text: str, name: str, values: Json | None) -> str:
-    """Put a table at the end of a TOML file, change it where it stands, or remove it."""
+def read_toml(path: str, text: str) -> Json:
     import tomllib
 
-    def read(source: str) -> Any:
-        try:
-            data = tomllib.loads(source.removeprefix(BOM))
-        except (ValueError, RecursionError) as error:
-            raise Problem(f"{tilde(path)} cannot take [{name}] ({error}); correct it, nothing was changed") from None
-        return field(data, name.partition(".")[0], dict).get(name.partition(".")[2])
+    try:
+        return tomllib.loads(text.removeprefix(BOM))
+    except (ValueError, RecursionError) as error:
+        raise Problem(f"{tilde(path)} is not TOML that can be merged ({error}); correct it") from None
 
-    current, lines = read(text), lines_of(text)
-    if (current is None) if values is None else (isinstance(current, dict) and values.items() <= current.items()):
-        return text
-    table = f"[{name}]\n" + "".join(
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in (values or {}).items()
-    )
-    heads = [n for n, line in enumerate(lines) if line.startswith("[")]
-    ours = [(a, b) for a, b in zip(heads, [*heads[1:], len(lines)]) if lines[a].startswith((f"[{name}]", f"[{name}."))]
+
+def set_toml_table(path: str, text: str, parent: str, name: str, values: Json) -> str:
+    """Put a table at the end of a TOML file, change it where it stands, or (given no values) remove it."""
+
+    def others(source: str) -> Json:
+        data = read_toml(path, source)
+        return data | {parent: {key: value for key, value in field(data, parent, dict).items() if key != name}}
+
+    head, lines, new = f"[{parent}.{name}", lines_of(text), text
+    table = f"{head}]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in values.items())
+    heads = [number for number, line in enumerate(lines) if line.lstrip().startswith("[")]
+    ours = [
+        span for span in pairwise([*heads, len(lines)]) if lines[span[0]].lstrip().startswith((f"{head}]", f"{head}."))
+    ]
     for start, end in reversed(ours[:1] if values else ours):
-        while not lines[end - 1].strip() or lines[end - 1].startswith("#"):
+        while not lines[end - 1].strip() or lines[end - 1].lstrip().startswith("#"):
             end -= 1
-        kept = [line for line in lines[start + 1 : end] if line.partition("=")[0].strip() not in (values or {})]
-        start -= bool(not values and start and not lines[start - 1].strip())
-        text = splice(text, start, end, table + "".join(kept) if values else "")
-    text = append_paragraph(text, table) if values and not ours else text
-    read(text)
-    return text
+        kept = [line for line in lines[start + 1 : end] if line.partition("=")[0].strip() not in values]
+        blank_above = not values and start > 0 and not lines[start - 1].strip()
+        new = splice(new, start - blank_above, end, when(values, table + "".join(kept)))
+    new = append_paragraph(new, table) if values and not ours else new
+    if others(new) != others(text):
+        raise Problem(f"{head}] in {tilde(path)} cannot be changed safely; remove it by hand")
+    return new
 
 
 # ── Install ───────────────────────────────────────────────────────────────────────────────────────
 
 SIGNATURE = "cyberbrain.py: a memory for AI coding agents"
-GENERATED = "Generated by `cbl install`."
 READ_ONLY_TOOLS = ("recall", "recall_id", "status")
 OUR_HOOK = r" hook [a-z-]+ --host [a-z]+(?: --local)? 2>/dev/null \|\| true$"
-CONFIG_TEXT = "Sessions in this project are captured into the vault. Delete this file to turn that off.\n"
+CONFIG_TEXT = "Sessions in this project are captured into the vault. Add `capture: off` above to stop that.\n"
 # Each slash command: what it is for, and the commands that it runs.
 SLASH_COMMANDS = {
     "compile": ("Compile the journal into the wiki, then sync the vault", ("compile", "sync")),
@@ -5488,7 +5826,7 @@ def create_store(store: str, cap: int | None) -> None:
         os.makedirs(join(store, "notes", f"r{ring}"), exist_ok=True)
     project = Project("", store=store)
     with writing_store(project):
-        edit_file(project.in_store(".gitignore"), lambda text: text or STORE_IGNORE, 0o666)
+        ignore_private_files(store)
 
         def with_cap(text: str) -> str:
             lines = [n for n, line in enumerate(lines_of(text)) if line.lstrip().startswith("resident_cap_tokens")]
@@ -5500,14 +5838,19 @@ def create_store(store: str, cap: int | None) -> None:
 
 def create_config(root: str, given: dict[str, str]) -> None:
     path = join(root, CONFIG)
-    values = read_config(path) if lexists(path) else {"vault": default_vault()}
+    values = {"vault": default_vault()}
+    if lexists(path):
+        check_config(path)
+        values = read_config(path)
     if lexists(dirname(path)) and not is_own(dirname(path)):
         raise Problem(f"{tilde(dirname(path))} is a link or another user's; remove it")
     vault = expanduser(given.get("vault", values["vault"]))
     if inside(vault, git_top(root) or root) and (git_top(root) or root) != realpath(expanduser("~")):
         raise Problem("the vault holds personal text and cannot lie in the project; choose another --vault")
+    if inside(expanduser("~"), vault):
+        raise Problem("the vault becomes a git repository, so it needs a folder of its own; choose another --vault")
     identity = values.get("id") or (fingerprint(root) if lexists(path) else os.urandom(8).hex())
-    if remote := given.get("remote") or (values.get("remote") if not origin_of(vault) else ""):
+    if remote := given.get("remote") or values.get("remote"):
         registry = parse_registry(read_text(join(vault, REGISTRY)))
         known = [checkout.name for checkout in registry if checkout.id == identity]
         name = free_name(describe_checkout(root, folder_name(basename(root)), identity), registry)
@@ -5561,6 +5904,7 @@ def init(
     create_config(main, given)
     create_store(store or find_project(here).store or join(main, STORE), cap)
     project = find_project(here)
+    apply_config(project, afresh=True)  # The repository may have a first commit or an origin by now.
     for folder in (join("raw", project.name), "wiki"):
         make_private(join(project.need_vault(), folder))
     with locked(make_private(project.brain)):
@@ -5568,13 +5912,13 @@ def init(
             if not lexists(path := brain_file(project.brain, kind)):
                 write_file(path, brain_title(kind))
     query_index(project, lambda _: None)
-    shared = " (`cbl sync` pushes it to its remote)" * bool(origin_of(project.vault))
+    shared = when(origin_of(project.vault), " (`cbl sync` pushes it to its remote)")
     lines = [
         f"Project {project.name} is ready.",
         f"  store  {tilde(project.store)} (commit it with the code)",
         f"  brain  {tilde(project.brain)}",
         f"  vault  {tilde(project.vault)}{shared}",
-        f"Sessions here are captured into the vault; delete {CONFIG} to turn that off.",
+        f"Capture is {'on' if project.captured else 'off'}; `capture: on` or `off` in {CONFIG} sets that.",
     ]
     return Reply("\n".join(lines), {key: vars(project)[key] for key in ("name", "root", "store", "brain", "vault")})
 
@@ -5588,7 +5932,7 @@ class Wiring:
     local: str
 
     def flags(self) -> list[str]:
-        return ["--host", self.host.name] + ["--local"] * bool(self.local)
+        return ["--host", self.host.name] + when(self.local, ["--local"])
 
     def server(self) -> list[str]:
         return [self.script, "mcp", "--host", self.host.name]
@@ -5606,8 +5950,7 @@ def wire_hooks(wiring: Wiring, file: JsonFile) -> None:
         # Exit 2, as from a script that is gone, would lock the user out of the host.
         line = f"{shlex.join([wiring.script, 'hook', event, *wiring.flags()])} 2>/dev/null || true"
         handler = {"type": "command", "command": line, "timeout": 3 if event == "session-end" else 10}
-        if not isinstance(groups := file.get(*keys) or [], list):
-            file.get(*keys, 0)
+        groups = file.array(*keys)
         found = [
             (g, h, len(group["hooks"]))
             for g, group in enumerate(groups)
@@ -5622,8 +5965,7 @@ def wire_hooks(wiring: Wiring, file: JsonFile) -> None:
         for g, h, handlers in reversed(found[bool(wiring.script) :]):
             file.drop([*keys, g] if handlers == 1 else [*keys, g, "hooks", h])
     for rule in (f"mcp__{SERVER}__{tool}" for tool in READ_ONLY_TOOLS if wiring.host.name == "claude"):
-        if not isinstance(allowed := file.get("permissions", "allow") or [], list):
-            file.get("permissions", "allow", 0)
+        allowed = file.array("permissions", "allow")
         if wiring.script and rule not in allowed:
             file.put(["permissions", "allow", -1], rule)
         elif not wiring.script and rule in allowed:
@@ -5635,7 +5977,7 @@ def wire_server(wiring: Wiring, file: JsonFile) -> None:
     if wiring.host.name == "opencode":
         keys, entry = ["mcp", SERVER], {"type": "local", "command": command}
     else:
-        keys = ["projects", git_top(wiring.local) or wiring.local] * bool(wiring.local) + ["mcpServers", SERVER]
+        keys = when(wiring.local, ["projects", git_top(wiring.local) or wiring.local]) + ["mcpServers", SERVER]
         entry = {"type": "stdio", "command": command[0], "args": command[1:]}
     old = file.get(*keys)
     if old is not None and '"mcp", "--host"' not in json.dumps(old):
@@ -5652,7 +5994,7 @@ def command_text(wiring: Wiring, name: str) -> str:
 
     purpose, commands = SLASH_COMMANDS[name]
     script, host = shlex.quote(wiring.script), wiring.host.name
-    header = [f"name: brain-{name}"] * (host == "codex") + [f"description: {purpose}"]
+    header = when(host == "codex", [f"name: brain-{name}"]) + [f"description: {purpose}"]
     if host == "claude":
         allowed = ", ".join(f"Bash({script} {command})" for command in commands)
         header += [f"allowed-tools: {json.dumps(allowed, ensure_ascii=False)}", "disable-model-invocation: true"]
@@ -5660,88 +6002,92 @@ def command_text(wiring: Wiring, name: str) -> str:
     body = f"Run {steps} in the shell, and show the person the result. Do nothing else."
     if host == "codex" and name in ("compile", "init"):
         body += " This writes outside the workspace, so ask for approval to run it outside the sandbox."
-    body += " It can take many minutes, so allow it the longest timeout." * (name == "compile")
+    body += when(name == "compile", " It can take many minutes, so allow it the longest timeout.")
     return "\n".join(["---", *header, "---", "", body, "", f"<!-- {GENERATED} -->", ""])
 
 
-def host_edits(wiring: Wiring) -> dict[str, Callable[[Wiring, str, str], str]]:
-    """Map each of a host's files to the function that gives its new text; "" stands for no file."""
-
-    def in_json(change: Callable[[Wiring, JsonFile], None]) -> Callable[[Wiring, str, str], str]:
-        def edit(wiring: Wiring, path: str, text: str) -> str:
-            file = JsonFile(path, text)
-            before = file.text
-            change(wiring, file)
-            return text if file.text == before else "" if file.text.strip() == "{}" else file.text
-
-        return edit
-
-    def in_toml(wiring: Wiring, path: str, text: str) -> str:
-        values = {"command": wiring.script, "args": wiring.server()[1:]}
-        if f"mcp_servers.{SERVER}]" in text and '"--host"' not in text:
-            if wiring.script:
-                raise Problem(f"{tilde(path)} already has another MCP server named {SERVER}; rename it first")
-            return text
-        return set_toml_table(path, text, f"mcp_servers.{SERVER}", values if wiring.script else None)
-
-    def generated(content: str) -> Callable[[Wiring, str, str], str]:
-        return lambda wiring, _, text: text if text and GENERATED not in text else content * bool(wiring.script)
-
-    host, folder, hooks = wiring.host, wiring.folder(), wiring.host.hooks_path(wiring.local)
-    edits = {
-        join(folder, host.command_file.format(name)): generated(command_text(wiring, name)) for name in SLASH_COMMANDS
-    }
-    if host.name == "claude":
-        servers = join(host.home if os.getenv(host.home_variable) else expanduser("~"), ".claude.json")
-        return {hooks: in_json(wire_hooks), servers: in_json(wire_server)} | edits
-    if host.name == "codex":
-        policy = generated(f"# {GENERATED}\npolicy:\n  allow_implicit_invocation: false\n")
-        edits[join(folder, "skills", "brain-compile", "agents", "openai.yaml")] = policy
-        return {hooks: in_json(wire_hooks), join(folder, "config.toml"): in_toml} | edits
-    config = join(folder, "opencode.jsonc" if exists(join(folder, "opencode.jsonc")) else "opencode.json")
-    plugin = generated(OPENCODE_PLUGIN % (GENERATED, json.dumps([wiring.script, *wiring.flags()])))
-    return {hooks: plugin, config: in_json(wire_server)} | edits
+def edit_json(change: Callable[[Wiring, JsonFile], None], wiring: Wiring, path: str, text: str) -> str:
+    file = JsonFile(path, text)
+    before = file.text
+    change(wiring, file)
+    return text if file.text == before else when(file.get() or "/" in file.text, file.text)
 
 
-def backup_of(path: str) -> str:
-    return setup_path("backups", f"{fingerprint(path)[:8]}-{basename(path)}")
+def edit_toml(wiring: Wiring, path: str, text: str) -> str:
+    values = {"command": wiring.script, "args": wiring.server()[1:]}
+    old = field(field(read_toml(path, text), "mcp_servers", dict), SERVER, dict)
+    if old and old.get("args") != values["args"]:
+        if wiring.script:
+            raise Problem(f"{tilde(path)} already has another MCP server named {SERVER}; rename it first")
+        return text
+    if values.items() <= old.items() or not (old or wiring.script):
+        return text
+    return set_toml_table(path, text, "mcp_servers", SERVER, values if wiring.script else {})
 
 
-def plan_host(wiring: Wiring) -> dict[str, Callable[[str], str]]:
-    """Return each file's change. Undoing gives back the very bytes of the backup if nothing else has changed."""
-    wired, unwired = Wiring(wiring.host, wiring.script or "cbl", wiring.local), Wiring(wiring.host, "", wiring.local)
-
-    def change_for(path: str, edit: Callable[[Wiring, str, str], str]) -> Callable[[str], str]:
-        def change(text: str) -> str:
-            new = edit(wiring, path, text)
-            if not wiring.script and new != text and (backup := read_text(backup_of(path))):
-                return (
-                    backup
-                    if edit(unwired, path, edit(wired, path, backup)) == new == edit(unwired, path, new)
-                    and edit(unwired, path, backup) == backup
-                    else new
-                )
-            return new
-
-        return change
-
-    return {path: change_for(path, edit) for path, edit in host_edits(wiring).items()}
+def edit_generated(content: str, wiring: Wiring, _: str, text: str) -> str:
+    """A file of that name that someone else wrote stays."""
+    return text if text and GENERATED not in text else when(wiring.script, content)
 
 
-def apply_change(path: str, change: Callable[[str], str], undo: bool) -> None:
-    old = read_text(path)
-    if not undo and GENERATED not in old and '"--host"' not in old and " --host " not in old:
-        write_file(backup_of(path), old) if old else remove(backup_of(path))
-    if change(old) or os.path.islink(path):
-        edit_file(path, lambda text: change(text) or "{}\n" * path.endswith(("json", "jsonc")))
-    else:
-        remove(path)
-        for folder in ancestors(dirname(path))[:3]:
-            if basename(folder) in ("agents", "brain", "commands", "plugins", "skills") or basename(folder).startswith(
-                "brain-"
-            ):
+@record
+class HostFile:
+    """A file that wiring changes. `edit` gives its new text, where "" stands for no file."""
+
+    wiring: Wiring
+    path: str
+    edit: Callable[[Wiring, str, str], str]
+
+    @property
+    def backup(self) -> str:
+        return setup_path("backups", f"{fingerprint(self.path)[:8]}-{basename(self.path)}")
+
+    def wired(self, script: str, text: str) -> str:
+        return self.edit(Wiring(self.wiring.host, script, self.wiring.local), self.path, text)
+
+    def new_text(self, text: str) -> str:
+        """Undoing gives back the very bytes of the backup, if nothing else has changed since."""
+        new = self.wired(self.wiring.script, text)
+        if not self.wiring.script and new != text and (backup := read_text(self.backup)):
+            return backup if self.wired("", self.wired("cbl", backup)) == new else new
+        return new
+
+    def is_due(self) -> bool:
+        return self.new_text(text := read_text(self.path)) != text
+
+    def apply(self) -> None:
+        old = read_text(self.path)
+        if self.wiring.script and self.wired("", old) == old:  # Nothing of ours is in it yet.
+            remove(self.backup)
+            if old:
+                write_file(self.backup, old)
+        if self.new_text(old) or os.path.islink(self.path):
+            edit_file(self.path, lambda text: self.new_text(text) or when(".json" in self.path[-6:], "{}\n"))
+            return
+        remove(self.path)
+        for folder in ancestors(dirname(self.path)):
+            if folder.startswith((self.wiring.local or self.wiring.folder()) + "/"):
                 with suppress(OSError):
                     os.rmdir(folder)
+
+
+def host_files(wiring: Wiring) -> list[HostFile]:
+    host, folder, hooks = wiring.host, wiring.folder(), wiring.host.hooks_path(wiring.local)
+    edits: dict[str, Callable[[Wiring, str, str], str]] = {hooks: partial(edit_json, wire_hooks)}
+    texts = {join(folder, host.command_file.format(name)): command_text(wiring, name) for name in SLASH_COMMANDS}
+    if host.name == "claude":
+        home = host.home if os.getenv(host.home_variable) else expanduser("~")
+        edits[join(home, ".claude.json")] = partial(edit_json, wire_server)
+    elif host.name == "codex":
+        edits[join(folder, "config.toml")] = edit_toml
+        policy = f"# {GENERATED}\npolicy:\n  allow_implicit_invocation: false\n"
+        texts[join(folder, "skills", "brain-compile", "agents", "openai.yaml")] = policy
+    else:
+        config = "opencode.jsonc" if exists(join(folder, "opencode.jsonc")) else "opencode.json"
+        edits[join(folder, config)] = partial(edit_json, wire_server)
+        texts[hooks] = OPENCODE_PLUGIN % (GENERATED, json.dumps([wiring.script, *wiring.flags()]))
+    edits |= {path: partial(edit_generated, text) for path, text in texts.items()}
+    return [HostFile(wiring, path, edit) for path, edit in edits.items()]
 
 
 def is_our_program(path: str) -> bool:
@@ -5756,7 +6102,7 @@ def plan_bin(folder: str) -> tuple[str, dict[str, str]]:
         realpath(__file__),
         [os.path.abspath(place) for place in os.get_exec_path() if os.path.isabs(place)],
     )
-    recorded = field(read_state(setup_path("installed.json")), "program", str)
+    recorded = installed().program
     names = ["cbl", basename(sys.argv[0]), basename(script)]
     reached = [join(place, name) for place in on_path for name in names if realpath(join(place, name)) == script]
     reached = [path for path in reached if os.access(path, os.X_OK)]
@@ -5796,9 +6142,9 @@ def create_bin(wanted: dict[str, str]) -> None:
     link_to(realpath(sys.executable), setup_path("python"))
 
 
-def keep_out_of_git(root: str, paths: Iterable[str], undo: bool) -> None:
+def keep_out_of_git(wiring: Wiring, undo: bool) -> None:
     """List a local wiring's files in the repository's private exclude file."""
-    top = git_top(root)
+    root, top, paths = wiring.local, git_top(wiring.local), [file.path for file in host_files(wiring)]
     if top and isdir(folder := join(main_checkout(top), ".git")):
         names = [re.sub(r"([][*?\\ ])", r"\\\1", relpath(path, top)) for path in paths if path.startswith(root + "/")]
         block = "".join(f"/{name}\n" for name in names)
@@ -5816,22 +6162,71 @@ def keep_out_of_git(root: str, paths: Iterable[str], undo: bool) -> None:
         edit_file(join(folder, "info", "exclude"), apply, 0o666)
 
 
+@record
+class Installed:
+    """What `installed.json` holds: the path of `cbl`, the files made for it, and the projects wired alone."""
+
+    program: str
+    files: list[str]
+    local: list[str]
+
+    def save(self) -> None:
+        save_state(setup_path("installed.json"), vars(self), durable=True)
+
+
+def installed() -> Installed:
+    data = read_state(setup_path("installed.json"))
+    files = [path for path in field(data, "files", list) if os.path.islink(path) or is_our_program(path)]
+    local = [root for root in field(data, "local", list) if any(host.is_wired(root) for host in HOSTS.values())]
+    return Installed(field(data, "program", str), files, local)
+
+
+def list_changes(verb: str, paths: list[str], dry_run: bool) -> list[str]:
+    listed = [f"  {tilde(path)}" for path in paths if not basename(path).startswith("cbl-")]
+    listed += when(len(listed) < len(paths), [f"  and {counted(len(paths) - len(listed), 'link')} named cbl-*"])
+    return [f"{verb}{when(dry_run, ' (a dry run: nothing is changed)')}:", *listed] if paths else ["Nothing to change."]
+
+
 def install_report(project: Project, wirings: list[Wiring], program: str) -> list[str]:
     lines = [f"{wiring.host.title}: hooks, MCP server and four commands; {wiring.host.approval}." for wiring in wirings]
     if wirings:
         lines.append(
-            "In the background, only in projects with `cbl init`: sessions are journaled, and the host's own model "
-            f"summarises and compiles them, at most {daily_calls()} calls a day (SB_DAILY_CALLS=0 turns that off)."
+            "In the background, only in projects with `cbl init`: sessions are journaled"
+            + when(daily_calls(), f", and the host's model summarises and compiles them, {daily_calls()} calls a day")
+            + when(daily_calls(), " at most (SB_DAILY_CALLS=0 turns that off)")
+            + "."
         )
     else:
         lines.append("No Claude Code, Codex or OpenCode was found; run `cbl install` again once there is one.")
     if dirname(program) not in map(os.path.abspath, os.get_exec_path()):
         lines.append(f"{tilde(dirname(program))} is not on your PATH; add it to use `cbl` in a terminal.")
-    if project.vault and (past := past_sessions(project)):
-        lines.append(
-            f"This project has {counted(len(past), 'file')} of past sessions; `cbl import` makes them searchable."
-        )
+    if project.vault and not exists(done_path("import", project.journal)) and (past := past_sessions(project)):
+        lines.append(f"This project has {counted(len(past), 'file')} of past sessions; `cbl import` brings them in.")
     return lines
+
+
+def uninstall(host: str, local: str, dry_run: bool) -> Reply:
+    """Unwire one host or all, for the user or for one project. `cbl` goes once nothing calls it."""
+    wirings, state = [Wiring(each, "", local) for each in HOSTS.values() if host in ("", each.name)], installed()
+    due = [file for wiring in wirings for file in host_files(wiring) if file.is_due()]
+    others = [root for root in state.local if root != local]
+    needed = host or others or (local and any(each.is_wired() for each in HOSTS.values()))
+    programs = when(not needed, state.files)
+    if not dry_run:
+        with locked(make_private(setup_path())):
+            for file in due:
+                file.apply()
+            for wiring in when(local, wirings):
+                keep_out_of_git(wiring, undo=True)
+            for path in when(not host, [reminders_switch(local)]) + programs:
+                remove(path)
+            for name in when(not needed, ["python", "installed.json"]):
+                remove(setup_path(name))
+    changed = programs + [file.path for file in due]
+    lines = [*list_changes("Removing our part of", changed, dry_run), "Your notes, brain and vault are untouched."]
+    if others and not (host or local):
+        lines.append(f"`cbl` stays for {some([tilde(root) for root in others])}; undo that there with --local.")
+    return Reply("\n".join(lines), {"changed": changed, "dry_run": dry_run})
 
 
 def install(
@@ -5847,53 +6242,37 @@ def install(
     undo: bool = False,
 ) -> Reply:
     root = project_folder(expanduser(project) or start)[0] if project or local else ""
-    manifest = read_state(setup_path("installed.json"))
-    program, wanted = ("", {}) if undo else plan_bin(bin)
-    hosts = [h for h in HOSTS.values() if h.name == host or (not host and (undo or h.program() or isdir(h.home)))]
-    wirings = [Wiring(each, program, root * local) for each in hosts]
-    plans = [plan_host(wiring) for wiring in wirings]
-    changes = {path: change for plan in plans for path, change in plan.items() if change(old := read_text(path)) != old}
-    locals_left = set(field(manifest, "local", list)) | ({root} if local else set())
-    locals_left -= {root} if undo and local and not host else set()
-    last = undo and not host and not any(h.is_wired(r) for h in HOSTS.values() for r in {*locals_left, *[""] * local})
-    created = [path for path in field(manifest, "files", list) if os.path.islink(path) or is_our_program(path)]
-    touched = [*(created if last else wanted), *changes]
-    verb = ("Would change" if dry_run else "Changed") if touched else "Nothing to change"
-    lines = [f"{verb}{':' if touched else '.'}", *(f"  {tilde(path)}" for path in touched if "/cbl-" not in path)]
-    links = sum("/cbl-" in path for path in touched)
-    lines += [f"  and {counted(links, 'link')} named cbl-*"] * bool(links)
-    data = {"changed": touched, "hosts": [each.name for each in hosts], "program": program, "dry_run": dry_run}
-    if dry_run:
-        return Reply("\n".join(lines + [f"Would run `init` in {tilde(root)}."] * bool(project and not undo)), data)
-    if project and not undo:
-        lines += init(root, store).text.split("\n")
-    with locked(make_private(setup_path())):
-        if not undo:
-            create_bin(wanted)
-        save_state(
-            setup_path("installed.json"),
-            {
-                "program": program or manifest.get("program", ""),
-                "files": sorted({*created, *wanted}),
-                "local": sorted(locals_left),
-            },
-        )
-        for path, change in changes.items():
-            apply_change(path, change, undo)
-        for plan in plans if local else ():
-            keep_out_of_git(root, plan, undo)
-        if reminders or no_reminders or (undo and not host):
-            (touch if reminders and not undo else remove)(reminders_switch(root * local))
-        for path in [*created, setup_path("python"), setup_path("installed.json")] if last else ():
-            remove(path)
+    only = when(local, root)
     if undo:
-        lines += ["Your notes, brain and vault are untouched."]
-        lines += [f"`cbl` stays for {some([tilde(r) for r in locals_left])}; undo that with --local."] * bool(
-            locals_left and not (last or host or local)
-        )
-    else:
-        lines += install_report(find_project(root or start), wirings, program)
-        lines += ["Reminders are on; --no-reminders turns them off."] * exists(reminders_switch(root * local))
+        return uninstall(host, only, dry_run)
+    (program, wanted), state = plan_bin(bin), installed()
+    hosts = [each for each in HOSTS.values() if (each.name == host if host else each.program() or isdir(each.home))]
+    wirings = [Wiring(each, program, only) for each in hosts]
+    due = [file for wiring in wirings for file in host_files(wiring) if file.is_due()]
+    # What was made in another bin folder goes, unless some wiring may still call it.
+    moved = when(not (host or local or state.local), [p for p in state.files if dirname(p) != dirname(program)])
+    changed = [*wanted, *(file.path for file in due)]
+    lines = list_changes(f"Installing version {VERSION}", changed, dry_run)
+    data = {"changed": changed, "hosts": [each.name for each in hosts], "program": program, "dry_run": dry_run}
+    if dry_run:
+        return Reply("\n".join(lines + when(project, [f"Would run `init` in {tilde(root)}."])), data)
+    if project:
+        lines.append(init(root, store).text)
+    with locked(make_private(setup_path())):
+        Installed(program, sorted({*state.files, *wanted}), sorted({*state.local, only} - {""})).save()
+        create_bin(wanted)
+        for file in due:
+            file.apply()
+        for wiring in when(local, wirings):
+            keep_out_of_git(wiring, undo=False)
+        for path in [path for path in moved if path != realpath(program)] + when(
+            no_reminders, [reminders_switch(only)]
+        ):
+            remove(path)
+        if reminders:
+            touch(reminders_switch(only))
+    lines += install_report(find_project(root or start), wirings, program)
+    lines += when(exists(reminders_switch(only)), ["Reminders are on; --no-reminders turns them off."])
     return Reply("\n".join(lines), data)
 
 
@@ -5915,7 +6294,7 @@ def list_notes(project: Project, ring: int | None = None) -> Reply:
             lines.append(one_line(f"r{shelf} {updated[:10]} {name} ({', '.join([kind, *tags])})"))
         elif shelf in others and ring in (None, RING_OF[shelf]):
             others[shelf] += 1
-    entries = brain_entries(project.brain, project.name) if ring in (None, 2) else []
+    entries = brain_entries(project.brain, project.section) if ring in (None, 2) else []
     brain = [{"citation": e.block.citation, "title": masked(e.title), "file": e.page.name} for e in entries]
     lines += [one_line(f"{entry['citation']} {entry['file']}: {entry['title']}") for entry in brain]
     lines += [
@@ -5961,16 +6340,19 @@ def vault_status(project: Project) -> tuple[list[str], Json]:
         with suppress(Problem, OSError):
             activity[-1] = day_text(vault, name, day).count(JOURNAL_MARK)
     spark = "".join("·▁▂▃▄▅▆▇█"[-(-8 * count // max(*activity, 1))] for count in activity)
-    findings, backlog = check_vault(vault, name)
+    rows = query_index(project, lambda index: index.rows("SELECT citations FROM cbl_files WHERE citations != ''"))
+    cited = {citation for (listed,) in rows for citation in listed.split()}
+    backlog = len(cited - read_ledger(vault, name, "compiled") - read_ledger(vault, "", "compiled"))
+    findings = check_wiki(vault, name, cited)
     jobs, (calls, _, cost) = queued_summaries(project), calls_today()
     stuck = sum(tries >= ATTEMPTS for _, tries in jobs)
     waiting = sum((e.vault, e.project) == (vault, name) for e in all_buffered())
-    last = {what: ago(age(done_path(what, name))) for what in ("capture", "summarize", "compile")}
+    last = {what: ago(age(done_path(what, project.journal))) for what in ("capture", "summarize", "compile")}
     pages = len(paths_of([own_pages(vault, name)]))
     lines = [
         f"journal  {spark} {sum(activity):,} in 14 days; last capture {last['capture']}; {waiting} buffered",
         f"summary  last {last['summarize']}; {len(jobs) - stuck} queued"
-        + f"; {stuck} given up (`cbl doctor --fix` retries)" * bool(stuck),
+        + when(stuck, f"; {stuck} given up (`cbl doctor --fix` retries)"),
         f"wiki     {counted(pages, 'page')}; backlog {backlog:,}; last compile {last['compile']}",
         f"hygiene  {counted(len(findings), 'finding')}",
         f"model    {counted(calls, 'call')} today (cap {daily_calls()}), ${cost:.4f}",
@@ -5992,8 +6374,8 @@ def status(project: Project) -> Reply:
         if project.root
         else "project  none here; `cbl init` makes one"
     ]
-    lines += ["rings    " + "  ".join(f"r{r} {RING_NAMES[r]} {count:,}" for r, count in enumerate(rings))] * bool(
-        project.store
+    lines += when(
+        project.store, ["rings    " + "  ".join(f"r{r} {RING_NAMES[r]} {count:,}" for r, count in enumerate(rings))]
     )
     lines.append(f"context  {bar(given['bytes'], given['budget'])} {given['bytes']:,} of {given['budget']:,} bytes")
     lines.append(
@@ -6012,9 +6394,9 @@ def status(project: Project) -> Reply:
     if project.vault:
         more, details = vault_status(project)
         lines, data = lines + more, data | details
-    elif project.root:
-        lines.append("journal  capture is off; `cbl init` turns it on")
-    data["problems"] = problems = list(dict.fromkeys([*failures(project.name), *given["warnings"], *problems]))
+    if project.root and not project.captured:
+        lines.append(f"capture  off; see {CONFIG}" if project.vault else "capture  off; `cbl init` turns it on")
+    data["problems"] = problems = list(dict.fromkeys([*failures(project.journal), *given["warnings"], *problems]))
     return Reply("\n".join(lines + [f"problem  {problem}" for problem in problems[:8]]), data)
 
 
@@ -6040,11 +6422,14 @@ def check_notes(project: Project, fix: bool) -> Iterator[tuple[bool, str]]:
         if required_keys(page.header, slug(page.name), page.ring, "", "now"):
             if fix and not (project.by_agent and page.ring < 2):
                 complete_header(project, page)
-                yield False, f"completed the header of {path}"
+                yield (
+                    False,
+                    f"completed the header of {path}" + when(not exists(page.path), f", now {slug(page.name)}.md"),
+                )
             else:
                 yield (
                     False,
-                    f"{path} works, but the full Cyberbrain needs its header complete; `cbl doctor --fix` does that",
+                    f"{path} works as it is; `cbl doctor --fix` would give it a standard header and file name",
                 )
         if exists(page.path):
             yield from ((True, f"{path}: {found.kind}: {found.detail}; edit the file") for found in check_text(page))
@@ -6064,6 +6449,11 @@ def check_store(project: Project, fix: bool) -> Iterator[tuple[bool, str]]:
                     remove(join(folder, name))
     query_index(project, lambda index: index.refresh(fix), fresh=False)
     yield from check_notes(project, fix)
+    notes = join(project.store, "notes")
+    for folder, _, names in os.walk(notes):
+        for name in names:
+            if name.endswith(".txt") or (folder == notes and name.endswith(".md") and name != "README.md"):
+                yield True, f"{project.show(join(folder, name))} is not read; a note is a .md file in notes/r0 to r4"
     yield from ((True, problem) for problem in query_index(project, Index.problems))
     if git_top(project.store) and try_git(project.store, "check-ignore", "-q", "cyberbrain.db").status == 1:
         yield (
@@ -6073,7 +6463,7 @@ def check_store(project: Project, fix: bool) -> Iterator[tuple[bool, str]]:
 
 
 def check_hosts(project: Project) -> Iterator[tuple[bool, str]]:
-    program = field(read_state(setup_path("installed.json")), "program", str)
+    program = installed().program
     for host in HOSTS.values():
         if not (host.is_wired() or (project.root and host.is_wired(project.root))):
             if host.program() or isdir(host.home):
@@ -6087,7 +6477,7 @@ def check_hosts(project: Project) -> Iterator[tuple[bool, str]]:
         yield (
             False,
             f"{host.title}: installed; seen firing: {', '.join(seen) or 'none'}"
-            + f"; not yet: {', '.join(unseen)}" * bool(seen and unseen),
+            + when(seen and unseen, f"; not yet: {', '.join(unseen)}"),
         )
         if not seen:
             yield False, f"{host.title}: start a new session; {host.approval}"
@@ -6098,11 +6488,11 @@ def doctor(project: Project, fix: bool = False) -> Reply:
     findings = [
         *(check_store(project, fix) if project.store else [(False, "there is no store here; `cbl init` makes one")])
     ]
-    findings += [(True, problem) for problem in [*context(project).data["warnings"], *failures(project.name)]]
+    findings += [(True, problem) for problem in [*context(project).data["warnings"], *failures(project.journal)]]
     findings += check_hosts(project)
-    for session, tries in queued_summaries(project) if fix else ():
+    for session, tries in when(fix, queued_summaries(project)):
         if tries >= ATTEMPTS:
-            save_state(session_file(session.id, "summaries"), {"session": vars(session), "attempts": 0})
+            queue_summary(session, 0)
             findings.append((False, f"queued the summary of {session.id} again"))
     if logged := read_text(log_path := state_path("logs", f"hook-{day_of()}.log")).splitlines():
         findings.append(
@@ -6133,11 +6523,15 @@ class Option:
     choices: tuple[str, ...] = ()
     over_mcp: bool = True
 
+    @property
+    def flag(self) -> str:
+        return ("--" if len(self.name) > 1 else "-") + self.name.replace("_", "-")
+
     def read(self, value: object) -> object:
         """Check a value, and take the spellings that people and models really use."""
         if self.kind in ("count", "ring"):
             low, high = (0, 4) if self.kind == "ring" else (1, 10**9 - 1)
-            digits = str(value).strip().removeprefix("r" * (self.kind == "ring")).removesuffix(".0")
+            digits = str(value).strip().removeprefix(when(self.kind == "ring", "r")).removesuffix(".0")
             if digits.isdecimal() and len(digits) < 10 and low <= int(digits) <= high:
                 return int(digits)
             wanted = "a ring from 0 to 4" if self.kind == "ring" else "a whole number above 0"
@@ -6187,7 +6581,7 @@ def recall_either(
     if id:
         return recall_id(project, id, page, options.get("all", False), whole=True)
     if query is None:
-        raise Problem('give a query or --id CITATION; for example: cbl recall "why Postgres?"')
+        raise Problem('the query is missing; give words or a question, such as "why Postgres?"')
     return recall(project, query, **options)
 
 
@@ -6452,14 +6846,12 @@ def serve(host: Host, store: str) -> int:
         while line := sys.stdin.buffer.readline(MESSAGE_LIMIT + 1):
             reply: object = None
             if len(line) > MESSAGE_LIMIT:
-                early = re.search(rb'"id" ?: ?(\d{1,18}|"[\w-]{1,100}")', line[:200])
-                reply = rpc_error(
-                    early and json.loads(early[1]),
-                    -32600,
-                    f"the message is over the limit of {MESSAGE_LIMIT // MIB} MiB",
-                )
-                while line and not line.endswith(b"\n"):
-                    line = sys.stdin.buffer.readline(MIB)
+                start = line[:200]
+                while not line.endswith(b"\n") and (more := sys.stdin.buffer.readline(MIB)):
+                    line = line[-200:] + more
+                known = re.search(rb'"id" ?: ?([1-9]\d{0,17}|0|"[\w-]{1,100}")', start + line[-200:])
+                refusal = f"the message is over the limit of {MESSAGE_LIMIT // MIB} MiB"
+                reply = rpc_error(known and json.loads(known[1]), -32600, refusal)
             elif isinstance(message := parse_json(line), list) and message:
                 reply = [answer for item in message if (answer := answer_message(host, store, item))]
             elif message is not None:
@@ -6480,12 +6872,10 @@ SHARED_OPTIONS = (
     Option("q", "flag", "print only what was asked for, and errors"),
 )
 HOST_COMMANDS = {
-    "hook": (
-        "Handle a host's event, given as JSON on stdin",
-        f"hook session-start; the events are {', '.join(EVENTS)}",
-    ),
+    "hook": ("Handle a host's EVENT, given as JSON on stdin", f"hook stop\nevents: {', '.join(EVENTS)}"),
     "mcp": ("Serve the memory over MCP on stdin and stdout", "mcp"),
 }
+FROM_STDIN = ("body", "text")
 CHANGING_COMMANDS = ("install", "init", "write", "remember", "forget", "restore", "scan", "compile", "sync", "import")
 
 
@@ -6499,58 +6889,56 @@ def overview() -> str:
     )
 
 
-def parse_arguments(name: str, summary: str, example: str, own: Sequence[Option], words: list[str]) -> Json:
-    import argparse
+def usage(name: str, summary: str, example: str, own: Sequence[Option]) -> str:
+    def spelt(option: Option) -> str:
+        value = "|".join(option.choices) or option.name.upper()
+        return value if option.positional else option.flag + when(option.kind != "flag", f" {value}")
 
-    class Parser(argparse.ArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            raise Problem(f"{shorten(message, 300)}; see `cbl {name} --help`")
+    words = [spelt(o) if o.required else f"[{spelt(o)}]" for o in own if o.positional or o.required]
+    rows = [(spelt(o), o.help + when(o.name in FROM_STDIN, "; - reads stdin")) for o in [*own, *SHARED_OPTIONS]]
+    listed = "".join(f"  {left:22}  {right}\n" for left, right in rows)
+    return f"{summary}.\n\nusage: {' '.join(['cbl', name, *words])} [OPTIONS]\n\n{listed}\nexample: cbl {example}"
 
-    def layout(prog: str) -> argparse.HelpFormatter:  # A fixed width spares the import of shutil.
-        return argparse.RawDescriptionHelpFormatter(prog, width=100)
 
-    parser = Parser(
-        f"cbl {name}",
-        description=summary + ".",
-        epilog=f"example: cbl {example}",
-        formatter_class=layout,
-        allow_abbrev=False,
-    )
-    flags = {}
-    for option in [*own, *SHARED_OPTIONS]:
-        text = (
-            option.help
-            + f" ({', '.join(option.choices)})" * bool(option.choices)
-            + "; - reads stdin" * (option.name == "body")
-        )
-        if option.positional:
-            parser.add_argument(option.name, nargs="*" if option.kind in ("words", "paths") else "?", help=text)
-        else:
-            flags[flag := "-" * min(2, len(option.name)) + option.name.replace("_", "-")] = option.kind
-            action = (
-                "store_true" if option.kind == "flag" else "append" if option.kind in ("list", "paths") else "store"
-            )
-            parser.add_argument(flag, action=action, help=text)
-    # A value or a query may begin with a hyphen, which argparse would take for an option.
-    options, positional, rest = [], list[str](), iter(words)
+def parse_arguments(name: str, own: Sequence[Option], words: list[str]) -> Json:
+    """Read a command's words. `argparse` would cost half a start-up, and refuse a text that begins with a hyphen."""
+    flags = {option.flag: option for option in [*own, *SHARED_OPTIONS] if not option.positional}
+    given: Json = {}
+    positional, unknown, rest = list[str](), list[str](), iter(words)
     for word in rest:
+        flag, equals, attached = ("-n", "=", word[2:]) if re.fullmatch(r"-n\d+", word) else word.partition("=")
         if word == "--":
             positional += rest
-        elif flags.get(word, "flag") != "flag" and (value := next(rest, None)) is not None:
-            options += [f"{word}={value}"] if value else [word, value]
-        elif word in ("-h", "--help") or word.partition("=")[0] in flags or re.fullmatch(r"-n\d+", word):
-            options.append(word)
-        elif re.fullmatch(r"--?[a-zA-Z][\w=-]*", word) and (name != "recall" or positional):
-            parser.error(f"unknown option {word}")
+        elif word in ("-h", "--help"):
+            return {"help": True}
+        elif not (option := flags.get(flag)):
+            (unknown if re.fullmatch(r"--?[a-zA-Z][\w-]*", flag) else positional).append(word)
+        elif (value := attached if equals else "true" if option.kind == "flag" else next(rest, None)) is None:
+            raise Problem(f"{flag} needs a value; see `cbl {name} --help`")
+        elif option.kind in ("list", "paths"):
+            given.setdefault(option.name, []).append(value)
         else:
-            positional.append(word)
-    given = vars(parser.parse_args(options + ["--", *positional] * bool(positional)))
-    for option in own:
-        if option.kind == "words":
-            given[option.name] = " ".join(positional) if positional else None
-        if option.kind in ("text", "words") and given[option.name]:
-            given[option.name] = decode(os.fsencode(given[option.name]), f"the {option.name}")
+            given[option.name] = option.read(value) if option.kind == "flag" else value
+    if name == "recall" and len(unknown) == 1 and not positional and "id" not in given:
+        positional, unknown = unknown, []  # `cbl recall --force`
+    taker = next((option for option in own if option.positional), None)
+    surplus = positional[0 if not taker else len(positional) if taker.kind in ("words", "paths") else 1 :]
+    if unknown or surplus:
+        what = f"unknown option {unknown[0]}" if unknown else f"unexpected argument {shorten(surplus[0], 60)!r}"
+        raise Problem(f"{what}; see `cbl {name} --help`")
+    if taker and positional:
+        given[taker.name] = positional if taker.kind == "paths" else " ".join(positional)
     return given
+
+
+def read_texts(options: Sequence[Option], given: Json) -> None:
+    """Check that texts are UTF-8, and fetch the one that is given as `-`."""
+    for option in options:
+        if option.kind in ("text", "words") and option.name in given:
+            data = os.fsencode(given[option.name])
+            if data == b"-" and option.name in FROM_STDIN:
+                check_size(len(data := sys.stdin.buffer.read(NOTE_LIMIT + 1)))
+            given[option.name] = decode(data, f"the {option.name}")
 
 
 def highlight(text: str, query: str) -> str:
@@ -6574,31 +6962,29 @@ def highlight(text: str, query: str) -> str:
 
 
 def show(name: str, given: Json, reply: Reply) -> None:
-    if given["json"]:
-        print(json.dumps(reply.data))
-    elif reply.text and not (given["q"] and reply.ok and name in CHANGING_COMMANDS):
-        text = printable(reply.text)
-        if reply.data.get("hits") and sys.stdout.isatty() and not os.getenv("NO_COLOR"):
-            text = highlight(text, given["query"])
-        print(text)
-    for warning in reply.data.get("warnings", []) if not given["json"] else ():
+    if given.get("json"):
+        print(json.dumps(reply.data), flush=True)
+        return
+    if reply.text and not (given.get("q") and reply.ok and name in CHANGING_COMMANDS):
+        coloured = reply.data.get("hits") and sys.stdout.isatty() and not os.getenv("NO_COLOR")
+        print(highlight(printable(reply.text), given["query"]) if coloured else printable(reply.text), flush=True)
+    for warning in reply.data.get("warnings", []):
         print(f"cbl: {one_line(warning)}", file=sys.stderr)
 
 
 def run_command(name: str, words: list[str]) -> int:
-    if name in HOST_COMMANDS:
-        given = parse_arguments(name, *HOST_COMMANDS[name], [HOST_OPTION], words)
-        host = HOSTS[str(HOST_OPTION.read(given["host"] or "claude"))]
-        return serve(host, given["store"] or os.getenv("CYBERBRAIN_STORE", ""))
     command = commands().get(name)
-    if not command or not command.summary:
+    if name not in HOST_COMMANDS and not (command and command.summary):
         raise Problem(f"there is no command {shorten(name, 60)!r}; `cbl --help` lists them")
-    given = parse_arguments(name, command.summary, command.example, command.options, words)
-    if given.get("body") == "-":
-        if len(data := sys.stdin.buffer.read(NOTE_LIMIT + 1)) > NOTE_LIMIT:
-            raise Problem(f"the body is over the limit of {NOTE_LIMIT // MIB} MiB; split it")
-        given["body"] = decode(data, "the body")
-    store = given["store"] or os.getenv("CYBERBRAIN_STORE", "")
+    options = command.options if command else [HOST_OPTION]
+    given = parse_arguments(name, options, words)
+    store = given.get("store") or os.getenv("CYBERBRAIN_STORE", "")
+    if "help" in given:
+        print(usage(name, *((command.summary, command.example) if command else HOST_COMMANDS[name]), options))
+        return 0
+    if not command:
+        return serve(HOSTS[str(HOST_OPTION.read(given.get("host") or "claude"))], store)
+    read_texts(options, given)
     where = [os.getcwd(), store] if name in ("install", "init") else [find_project(os.getcwd(), store)]
     reply = command.call(where, given)
     show(name, given, reply)

@@ -6,6 +6,7 @@ CBL_TEST_CLIENTS  a folder with the real clients, as .ci/run fills it; without i
 CBL_TEST_STRESS   1 runs the kill, fuzz and concurrency tests at full size
 """
 
+import ast
 import contextlib
 import fcntl
 import hashlib
@@ -318,6 +319,11 @@ class TheFile(Case):
         self.assertEqual(loaded & {"cyberbrain", "sqlite3", "argparse", "typing", "subprocess"}, {"cyberbrain"})
         self.assertEqual(snapshot(self.box.home), before)
 
+    def test_the_python_that_macos_ships_can_read_the_file(self):
+        tree = ast.parse(SCRIPT.read_text(), feature_version=(3, 9))
+        subscripts = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
+        self.assertEqual([node.lineno for node in subscripts if isinstance(node, ast.NamedExpr)], [])
+
     def test_an_old_python_or_a_missing_fts5_gets_one_sentence(self):
         start = f"import sys; sys.path[:0] = [{str(HERE)!r}]; import cyberbrain; "
         for fault, sentence in (("sys.version_info = (3, 9)", "3.11"), ("sys.modules['sqlite3'] = None", "FTS5")):
@@ -332,7 +338,7 @@ class TheFile(Case):
 
 KEY_BODY = "MIIEvQIBADANBgkq" + "hkiG9w0BAQEFAASC"
 SECRETS = {
-    TOKEN: ["{}", "export GH={}", "see ({})"],
+    TOKEN: ["{}", "export GH={}", "see ({})", "printf 'a\\n{}'", "x%3D{}"],
     PASSWORD: [
         "PGPASSWORD={} psql",
         "postgres://app:{}@db/shop",
@@ -349,6 +355,15 @@ SECRETS = {
         "Authorization: Bearer {}",
         "API_KEY={}",
         "client_secret = '{}'",
+        "?sort_key=name&api_key={}&x=1",
+        "os.environ['API_KEY'] = '{}'",
+        'password: str = "{}"',
+        "<password>{}</password>",
+        "define('DB_PASSWORD', '{}');",
+        "- name: DB_PASSWORD\n  value: {}",
+        "| password | {} |",
+        "password for staging: {}",
+        "密码：{}",
     ],
     "sword" + "fish": ["DB_PASS={}", "password: {}", "password={} next", 'password = "{}"'],
     KEY_BODY: [
@@ -366,6 +381,9 @@ NOT_SECRETS = [
     "password = os.environ['DB']; token = get_token(); api_key = settings.api_key; password: str",
     "connect(password=password), max_tokens=4096, cache_key=user_profile_v2, PWD=/home/me",
     "API_KEY=<your key>, the sk-learn-based-pipeline-tool, http://localhost:8080/@me, Bearer authentication",
+    "The token is base64-encoded. Design token: color-primary-500; secret = s3_secret; secret: arn:aws:kms:1",
+    "postgres://user:password@localhost/db, https://host:8080?mail=a@b.com, PWD=src make, password: bcrypt",
+    "| password | required | and fields = ['password', 'email'] for the bearer token-based-authentication",
     "The password must have 12 characters; password hashing uses argon2id.",
 ]
 
@@ -382,6 +400,7 @@ class Secrets(Case):
     def test_write_and_remember_refuse_without_repeating_it(self):
         for command in (["write", "--name", "x", "--body"], ["remember"]):
             self.assertNotIn(TOKEN, self.box.refused(r"\.env", *command, f"use {TOKEN}"))
+            self.box.refused("private", *command, "a <private>b</private>")
         self.assertEqual(files_holding(self.box.home, TOKEN), [])
 
     def test_private_spans_are_dropped_also_nested_or_unclosed(self):
@@ -392,6 +411,7 @@ class Secrets(Case):
         citation = self.box.hits("deploy")[0]["citation"]
         for command in (["context"], ["recall", "deploy"], ["recall", "--id", citation]):
             self.assertLacks(self.box.cbl(*command), TOKEN)
+        self.assertNotIn(TOKEN.encode(), (self.box.store / "cyberbrain.db").read_bytes())
         self.assertIn("secret", self.box.run(SCRIPT, "doctor").stdout)
 
 
@@ -459,6 +479,33 @@ class Projects(Case):
         self.assertEqual(re.findall("Asked: (.*)", box.journal("api")), ["from a worktree", "after a cd"])
         self.assertEqual(re.findall("Asked: (.*)", box.journal(name)), ["from a subfolder", "after a move"])
         self.assertEqual(box.found("subfolder", cwd=first), [])
+
+    def test_projects_of_one_name_share_no_section_and_no_journal(self):
+        box = self.box
+        box.commit_all()
+        box.cbl("init")
+        box.cbl("remember", "Goal: merger")
+        box.session("merger")
+        own_vault, no_config = (box.new_project(f"{client}/shop", init=False) for client in "ab")
+        box.cbl("init", "--vault", box.home / "vault-a", cwd=own_vault)
+        (no_config / ".cyberbrain/notes").mkdir(parents=True)
+        copy = shutil.copytree(box.project, box.home / "c/shop", ignore=shutil.ignore_patterns(".git"))
+        box.git("init", "-q", cwd=copy)
+        for number, folder in enumerate((own_vault, no_config, copy, box.new_project("d/shop"))):
+            box.cbl("remember", "--project", "shop", f"Open: item{number}", cwd=folder)
+            self.assertEqual(re.findall(r"merger|item\d", box.cbl("context", cwd=folder)), [f"item{number}"])
+            self.assertEqual(box.found("merger", cwd=folder), [])
+            box.refused("no note", "forget", "shop", "--purge", cwd=folder, env={"CLAUDECODE": "1"})
+        self.assertEqual(re.findall(r"merger|item\d", box.cbl("context")), ["merger"])
+
+    def test_a_broken_config_does_not_send_entries_to_another_brain(self):
+        put(self.box.project / ".second-brain/config.md", "---\nroot: ~/client\nvalut: x\n---\n")
+        self.box.refused("valut", "remember", "A fact.")
+
+    def test_someone_elses_gitignore_is_completed(self):
+        put(self.box.store / ".gitignore", "models/\n")
+        self.box.cbl("scan", "--full")
+        self.assertLacks(self.box.git("status", "-s", "-uall"), "cyberbrain.db")
 
     def test_a_config_that_came_with_a_clone_is_not_obeyed(self):
         box = self.box
@@ -535,6 +582,12 @@ class Indexing(Case):
             with contextlib.closing(sqlite3.connect(index)) as db:
                 self.assertEqual(db.execute("PRAGMA quick_check").fetchall(), [("ok",)])
 
+    def test_an_index_that_cannot_be_opened_is_done_without(self):
+        self.box.drop("a", "apple")
+        (self.box.store / "cyberbrain.db").unlink()
+        (self.box.store / "cyberbrain.db").mkdir()
+        self.assertEqual(self.box.found("apple"), ["a"])
+
     def test_the_full_cyberbrains_tables_survive_a_rebuild_and_a_purge(self):
         box = self.box
         with contextlib.closing(sqlite3.connect(box.store / "cyberbrain.db")) as db:
@@ -549,7 +602,7 @@ class Indexing(Case):
 # ── Recall ────────────────────────────────────────────────────────────────────────────────────────
 
 FINDABLE = {
-    "Run the pre-commit hook.": ["pre-commit"],
+    "Run the pre-commit hook.": ["pre-commit", "precommit"],
     "We don't squash.": ["don't"],
     "Pinned to v2.4.1 for now.": ["v2.4.1"],
     "The entry is src/app.py here.": ["src/app.py"],
@@ -649,6 +702,7 @@ class Recall(Case):
         marks = {hit["note_name"]: hit["marks"] for hit in box.hits("npm")}
         self.assertEqual(marks, {"new": [], "old": ["superseded by new"], "gone": ["expired"]})
         self.assertEqual(next(iter(marks)), "new")
+        self.assertIn("[superseded by new]", box.cbl("recall", "--id", box.hits("old")[0]["citation"]))
         box.refused("cannot supersede", "write", "--name", "x", "--ring", "3", "--body", "x", "--supersedes", "new")
 
     def test_citations_survive_growth_rebuilds_clones_and_edits(self):
@@ -731,6 +785,19 @@ class Brain(Case):
         text = (self.box.brain / "PROJECTS.md").read_text()
         self.assertEqual(text, f"# Projekte\n\n## Projekt: shop\nStand: {TODAY}\nZiel: launch.\nOffen: taxes\n")
 
+    def test_a_project_update_adds_unlabelled_text_and_shows_what_it_replaced(self):
+        for text in ("Active: checkout. Open: refunds", "We use Stripe."):
+            self.box.cbl("remember", "--project", "shop", text)
+        self.assertIn("Open was: refunds", self.box.cbl("remember", "-", stdin="Open: taxes"))
+        self.assertIn("Active: checkout. We use Stripe.\nOpen: taxes", self.box.injected())
+
+    def test_text_outside_entries_is_given_and_a_parked_entry_survives_its_neighbour(self):
+        put(self.box.brain / "MEMORY.md", "# Memory\n\n- I use pnpm.\n")
+        path = put(self.box.brain / "LEARNINGS.md", "## 2026-01-01 — A\nOne.\n\n<!-- ## Parked\nTwo. -->\n")
+        self.box.cbl("forget", "A")
+        self.assertEqual(path.read_text(), "<!-- ## Parked\nTwo. -->\n")
+        self.assertIn("I use pnpm.", self.box.injected())
+
     def test_other_projects_sections_stay_out(self):
         box = self.box
         citation = box.json("remember", "--project", "bank", "Goal: merger")["citation"]
@@ -757,6 +824,10 @@ class Brain(Case):
             "In Go files I prefer spaces over tabs.",
             "In C files I prefer tabs over spaces.",
             "In C++ files I prefer tabs over spaces.",
+            "Staging uses port 5433 with -d.",
+            "Staging uses port 5433 with -D.",
+            "Staging uses port 5433 as user.",
+            "Staging uses port 5433 as operator.",
         ):
             reply = self.box.json("remember", other)
             self.assertEqual((reply["outcome"], "similar" in reply), ("added", True), other)
@@ -793,6 +864,8 @@ class Brain(Case):
         self.assertLessEqual(len((box.brain / "MEMORY.md").read_text().split()), 3000)
         self.assertEqual([(h["note_name"], h["citation"]) for h in box.hits("mark29")], [("MEMORY-2025", citation)])
         self.assertEqual((box.brain / "_backups" / TODAY / "MEMORY.md").read_text(), text)
+        box.cbl("remember", "Corrected.", "--title", "T28")
+        self.assertIn("Corrected.", box.injected())
         box.cbl("forget", "T29")
         self.assertEqual(box.hits("mark29"), [])
 
@@ -870,6 +943,12 @@ class SessionContext(Case):
         self.box.refused(r"\d+ bytes .* too long", "write", "--name", "long", "--ring", "1", "--body", "word " * 200)
         self.assertLessEqual(len(self.box.injected().encode()), 600)
 
+    def test_a_rule_is_left_out_only_for_a_successor_that_is_in_force(self):
+        headers = {"a": "supersedes: b", "b": "supersedes: a", "c": "kind: bug", "e": "kind: bug", "f": "supersedes: e"}
+        for name, header in (headers | {"d": "supersedes: c\nvalid_from: 2999-01-01"}).items():
+            self.box.drop(name, f"---\n{header}\n---\nRule {name}.", 0)
+        self.assertEqual(re.findall(r"Rule (.)\.", self.box.injected()), ["a", "b", "c", "f"])
+
     def test_no_brain_file_starves_another(self):
         for kind in ("MEMORY", "LEARNINGS"):
             entries = (
@@ -928,6 +1007,22 @@ class Notes(Case):
         box.refused("UTF-8", "write", "--name", "a", "--body", "-", stdin="é".encode("latin-1"))
         self.assertEqual(box.hits("text")[0]["text"], "text")
 
+    def test_a_header_in_the_body_stays_in_the_body(self):
+        self.box.write("a", "---\ntitle: X\n---\nText")
+        self.assertTrue((self.box.notes / "r2/a.md").read_text().endswith("Z\n---\n\n---\ntitle: X\n---\nText\n"))
+
+    def test_notes_of_one_name_are_never_taken_for_each_other(self):
+        box = self.box
+        first, second = box.drop("a/readme", "apple"), box.drop("b/readme", "melon")
+        citations = [box.hits(word)[0]["citation"] for word in ("apple", "melon")]
+        second.write_text("grape")
+        box.refused("no note", "forget", citations[1])
+        box.cbl("forget", citations[0])
+        box.refused("another note", "restore", "readme")
+        self.assertEqual((first.exists(), second.read_text()), (False, "grape"))
+        box.drop("My Rule", "Mine.", 0)
+        box.refused("operator", "write", "--name", "my-rule", "--body", "x", env={"CLAUDECODE": "1"})
+
     def test_a_lone_surrogate_is_stored_as_valid_text(self):
         server = self.box.server()
         server.call("write", name="a", body="broken \ud83d emoji")
@@ -962,7 +1057,7 @@ class Notes(Case):
         for path in (box.store / ".light.trash").rglob("*"):
             os.utime(path, (0, time.time() - 31 * 86_400))
         box.write("b", "other")
-        box.refused("no earlier version", "restore", "a")
+        box.refused("earlier version", "restore", "a")
 
     def test_two_servers_and_an_editor_lose_nothing(self):
         def add(writer):
@@ -1032,9 +1127,13 @@ class Capture(Case):
         box.hook("user-prompt-submit", prompt="x" * 985 + f" {TOKEN} <private>diary")
         box.hook("user-prompt-submit", prompt="x " * 2990 + TOKEN)
         box.tool(f"PGPASSWORD={PASSWORD} psql")
+        box.tool(f"curl https://x \\\n -u bob:{PASSWORD}")
+        box.tool(f"CREDENTIALS={box.project}/creds.json pytest")
+        box.hook("user-prompt-submit", prompt=f"db password:\n{PASSWORD}")
         box.hook("post-tool-use-failure", tool_name="Bash", error=f"Exit code 1\nerror at postgres://a:{PASSWORD}@db")
         box.hook("stop", last_assistant_message="-----BEGIN PRIVATE" + f" KEY-----\n{KEY_BODY}")
         self.assertIn("PGPASSWORD=[redacted] psql", box.cbl("recall", "psql"))
+        self.assertIn("Committed", box.cbl("sync"))
         for secret in (TOKEN[:9], PASSWORD, KEY_BODY, "diary"):
             self.assertEqual(files_holding(box.home, secret), [])
 
@@ -1042,7 +1141,22 @@ class Capture(Case):
         self.box.hook("user-prompt-submit", prompt="What do we know?")
         self.box.hook("post-tool-use", tool_name="mcp__cbl__recall", tool_input={"query": "x"})
         self.box.hook("stop", last_assistant_message="We use npm.")
+        self.box.session("/brain:status", "All is well.", tools=0)
         self.assertEqual(self.box.journal(), "")
+
+    def test_a_command_chained_to_ours_is_kept(self):
+        self.box.tool("cbl remember 'a; personal' 2>&1 && make deploy")
+        self.assertIn("`cbl … && make deploy`", self.box.buffer.read_text())
+
+    def test_init_and_the_config_count_in_a_running_session(self):
+        box, folder = self.box, self.box.new_project("late", init=False)
+        box.hook("session-start", host="codex", cwd=folder)
+        box.cbl("init", cwd=folder)
+        box.tool("while on", host="codex")
+        config = folder / ".second-brain/config.md"
+        config.write_text(config.read_text().replace("---\n", "---\ncapture: off\n", 1))
+        box.session("while off", host="codex")
+        self.assertEqual(re.findall("while o\\w+", box.cbl("recall", "while", cwd=folder)), ["while on"])
 
     def test_nothing_is_captured_outside_a_project_in_an_agent_or_when_turned_off(self):
         box = self.box
@@ -1086,6 +1200,11 @@ class Capture(Case):
         box.hook("session-start", session="later")
         self.assertEqual(box.journal().count("keep me"), 3)
         self.assertEqual(box.json("status")["problems"], [])
+
+    def test_a_buffer_that_cannot_be_written_is_told(self):
+        self.box.buffer.mkdir()
+        self.box.session(tools=2)
+        self.assertIn("capture has failed", self.box.hook("session-start")["systemMessage"])
 
     def test_other_places_for_state_and_buffer(self):
         box = self.box
@@ -1183,7 +1302,7 @@ class Summariser(Case):
         box.env["SB_DEADLINE"] = "0.5"
         for number in range(10):
             session = cyberbrain.Session(f"s{number}", "claude", str(box.project), tools=4)
-            vars(session).update(project="shop", vault=str(box.vault), config=str(box.project / ".second-brain"))
+            vars(session).update(project="shop", vault=str(box.vault), root=str(box.project))
             put(box.state / f"sessions/s{number}", json.dumps(vars(session)))
             box.tool("work", session=session.id)
         in_parallel(lambda number: box.hook("session-end", session=f"s{number}"), range(10))
@@ -1249,9 +1368,24 @@ class Sync(Case):
         self.assertEqual([len(box.hits("apple melon grape", "--ring", "4")) for box in boxes], [1, 2])
         self.assertEqual(first.json("hygiene")["findings"], [])
 
+    def test_a_claim_forgotten_here_stays_out_beside_one_retired_there(self):
+        first, second = self.machines(["a", "a"])
+        first.model(answer(claim("Apple."), claim("Melon.")))
+        first.session()
+        for box, command in ((first, "compile"), (first, "sync"), (second, "sync")):
+            box.cbl(command)
+        second.cbl("forget", second.hits("apple")[0]["citation"])
+        first.model(answer(retire=[first.hits("melon")[0]["citation"]]))
+        first.session(session="s2")
+        for box, command in ((first, "compile"), (first, "sync"), (second, "sync")):
+            box.cbl(command)
+        self.assertEqual(second.found("apple melon"), [])
+
     def test_init_refuses_a_remote_for_a_vault_that_holds_others_or_has_one(self):
         box = self.machines(["a", "b"])[0]
         box.refused("another origin.*--vault", "init", "--remote", "elsewhere")
+        put(box.project / ".second-brain/config.md", "---\nremote: elsewhere\n---\n")
+        box.refused("another origin", "sync")
         other = Box(self)
         other.refused("already holds shop.*--vault", "init", "--remote", "x", cwd=other.new_project("bank", init=False))
         other.refused("cannot lie in the project", "init", "--vault", "vault")
@@ -1312,6 +1446,14 @@ class Compiler(Case):
         box.cbl("compile")
         self.assertEqual((box.found("bower"), box.found("pnpm", "--ring", "3")), ([], ["facts"]))
 
+    def test_a_reversed_decision_returns_but_a_forgotten_claim_does_not(self):
+        box = self.box
+        self.compile(answer(claim("We use bower."), claim("Apple.")))
+        box.cbl("forget", box.hits("apple")[0]["citation"])
+        for old, new in (("bower", "pnpm"), ("pnpm", "bower")):
+            self.compile(answer(claim(f"We use {new}."), claim("Apple."), retire=[box.hits(old)[0]["citation"]]))
+        self.assertEqual(re.findall(r"(?m)^- (.*?) \(", box.page()), ["We use bower."])
+
     def test_an_existing_vault_is_adopted_and_never_reformatted(self):
         box = self.box
         texts = {
@@ -1343,7 +1485,12 @@ class Compiler(Case):
             box.vault / "raw/shop/a.md",
             "".join(f"{'poison' if n == 0 else 'fine'} {n} {'x ' * 4000}\n\n" for n in range(9)),
         )
-        for reply in ({"text": '{"pages": [{"name": "a"'}, {"text": "Sorry."}, {"raw": "Please log in"}):
+        for reply in (
+            {"text": '{"pages": [{"name": "a"'},
+            {"text": "Sorry."},
+            {"raw": "Please log in"},
+            answer(claim("X."), name="../x"),
+        ):
             box.model(reply)
             self.assertEqual(box.run(SCRIPT, "compile").returncode, 1)
             self.assertEqual((box.json("status")["backlog"], os.listdir(box.vault / "wiki")), (9, []))
@@ -1488,6 +1635,12 @@ class Import(Case):
         self.assertIn("0 turns and 0 Markdown", box.cbl("import"))
         self.assertEqual(snapshot(folder), before[1])
 
+    def test_a_slash_command_or_a_notification_begins_a_turn_of_its_own(self):
+        prompts = ("first", "<command-name>/review</command-name><command-args>x</command-args>", "<task-notification>")
+        self.box.cbl("import", put(self.box.top / "a.jsonl", "".join(claude_records("a", "", *prompts))))
+        self.assertEqual(re.findall("Asked: (.*)", self.box.journal()), ["first", "/review x"])
+        self.assertEqual(self.box.journal().count("Answered: Fixed."), 3)
+
     def test_markdown_is_redacted_named_and_never_collides(self):
         box, source = self.box, self.box.home / "obsidian"
         for number, name in enumerate(("a/Note.md", "b/Note.md", "笔记.md", "记录.md", ".obsidian/x.md")):
@@ -1526,6 +1679,26 @@ class Forgetting(Case):
         self.assertEqual(box.found("wombats", cwd=other), ["MEMORY"])
         box.cbl("forget", citation, "--purge")
         self.assertEqual(files_holding(box.home, "quokka") + files_holding(box.home, "wombat"), [])
+
+    def test_purging_a_turn_takes_its_summary_and_its_retired_claims(self):
+        box = self.box
+        box.model({"text": "- A quokka summary."}, answer(claim("A quokka claim.")))
+        box.session("quokka", tools=5)
+        box.settle()
+        box.cbl("compile")
+        turn = box.hits("quokka step", "--ring", "4")[0]["citation"]
+        box.model(answer(retire=[box.hits("quokka", "--ring", "3")[0]["citation"]]))
+        box.session(session="s2")
+        box.cbl("compile")
+        self.assertIn("went with it", box.cbl("forget", turn, "--purge"))
+        self.assertEqual(files_holding(box.home, "quokka"), [])
+
+    def test_purging_an_old_wording_clears_the_corrected_entrys_comment(self):
+        put(self.box.brain / "MEMORY.md", "## 2026-01-01 — Pet\nI keep quokkas.\n")
+        self.box.cbl("remember", "I keep wombats.", "--title", "Pet")
+        self.box.cbl("forget", "I keep quokkas.", "--purge")
+        self.assertEqual(files_holding(self.box.home, "quokka"), [])
+        self.assertIn("wombats", self.box.injected())
 
     def test_a_journal_entry_takes_along_the_claims_that_rest_on_it_alone(self):
         box = self.box
@@ -1627,7 +1800,7 @@ class Hooks(Case):
 
 SETTINGS = {
     ".claude/settings.json": '\ufeff{\r\n\t"env": {"A": "é"},\r\n\t"permissions": {"allow": []},\r\n'
-    '\t"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "mine"}]}]}\r\n}',
+    '\t"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "mine --host claude"}]}]}\r\n}',
     ".claude.json": '{"mcpServers":{"other":{"command":"x"}},"n":1.50}',
     ".codex/config.toml": '# mine\nmodel = "x" # why\n\n[mcp_servers.other]\ncommand = "x"',
     ".config/opencode/opencode.jsonc": '{\n  // mine\n  "a": "http://x", /* why */\n  "mcp": {"o": {},}, // last\n}\n',
@@ -1681,12 +1854,12 @@ class Install(Case):
         paths = [put(box.home / name, text) for name, text in SETTINGS.items()]
         box.cbl("install")
         put(paths[1], paths[1].read_text().replace("1.50", "2"))
-        put(paths[2], paths[2].read_text() + '\n[projects."/x"]\ntrust_level = "trusted"\n')
+        put(paths[2], paths[2].read_text() + '\n  [projects."/x"]\ntrust_level = "trusted"\n')
         put(paths[3], paths[3].read_text().replace("mine", "ours"))
         box.cbl("install", "--undo")
         self.assertEqual(json.loads(paths[1].read_text()), {"mcpServers": {"other": {"command": "x"}}, "n": 2})
         self.assertEqual(
-            paths[2].read_text(), SETTINGS[".codex/config.toml"] + '\n\n[projects."/x"]\ntrust_level = "trusted"\n'
+            paths[2].read_text(), SETTINGS[".codex/config.toml"] + '\n\n  [projects."/x"]\ntrust_level = "trusted"\n'
         )
         self.assertHolds(paths[3].read_text(), "// ours", "// last")
         self.assertLacks(paths[3].read_text(), "cbl")
@@ -1694,7 +1867,15 @@ class Install(Case):
     def test_a_file_that_cannot_be_merged_or_a_foreign_program_stops_everything(self):
         box = self.box
         cases = [
-            (".claude/settings.json", text) for text in ('{"a": 1,}', "[]", '{"hooks": []}', '{"hooks": {"Stop": 3}}')
+            (".claude/settings.json", text)
+            for text in (
+                '{"a": 1,}',
+                "[]",
+                "null",
+                '{"hooks": {"SessionEnd": {}}}',
+                '{"hooks": []}',
+                '{"hooks": {"Stop": 3}}',
+            )
         ]
         cases += [
             (".codex/config.toml", "a = "),
@@ -2004,9 +2185,7 @@ class Fuzzing(Case):
                 body = self.text().replace("\ufeff", "") + "end"
                 cyberbrain.write(self.project, "a", body)
                 page = cyberbrain.parse_page("a.md", 0, cyberbrain.read_text(str(self.box.notes / "r0/a.md")))
-                self.assertEqual(
-                    (page.header.text("name"), page.body.split()), ("a", body.split())
-                )
+                self.assertEqual((page.header.text("name"), page.body.split()), ("a", body.split()))
             with contextlib.suppress(cyberbrain.Problem):
                 reply = cyberbrain.remember(
                     self.project, self.text(), self.chance.choice(["memory", "learning", "project"])
@@ -2029,8 +2208,9 @@ class Fuzzing(Case):
                 self.assertLacks(json.dumps(cyberbrain.answer_message(host, "", message)), "unexpected")
             path = put(self.box.top / "t.jsonl", "\n".join(json.dumps(self.value()) for _ in range(5)))
             cyberbrain.import_history(self.project, [str(path)])
-            cyberbrain.check_proposal(self.project.vault, "shop", batch, [self.value() | {"name": "a"}])
-        self.assertEqual(cyberbrain.failures("shop"), [])
+            with contextlib.suppress(cyberbrain.Problem):
+                cyberbrain.check_proposal(self.project.vault, "shop", batch, [self.value() | {"name": "a"}])
+        self.assertEqual(cyberbrain.failures(self.project.journal), [])
 
     def test_hostile_repetition_finishes_under_a_cap_on_time_and_memory(self):
         """At this size, anything quadratic takes minutes."""
@@ -2042,6 +2222,8 @@ class Fuzzing(Case):
             "://",
             "sk-",
             "eyJ",
+            "äeyJ",
+            "token=",
             "password=",
             "password ",
             "curl ",
