@@ -1,7 +1,8 @@
 #!/bin/sh
 """:"
 python="$HOME/.local/share/cyberbrain/python"; [ -x "$python" ] || python=python3
-exec "$python" -IS -c 'import os, sys
+exec "$python" -IS -c 'import gc; gc.disable()
+import os, sys
 sys.version_info < (3, 11) and sys.exit("cbl: this needs Python 3.11 or later; put one first on the PATH.")
 from importlib.machinery import SourceFileLoader
 del sys.argv[0]
@@ -59,6 +60,7 @@ Each section uses only the sections above it:
 from __future__ import annotations
 
 import fcntl
+import gc
 import json
 import os
 import re
@@ -82,6 +84,7 @@ DAY = 86_400
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import sqlite3
     from collections.abc import Callable, Container, Iterable, Iterator, Sequence
     from dataclasses import dataclass as record
     from typing import Any, TypeVar
@@ -1375,6 +1378,17 @@ class Source:
 
 
 @record
+class Listing:
+    """The pages in one folder of a source, as they are now."""
+
+    source: Source
+    folder: str
+    names: list[str]
+    stamps: list[int]
+    checksum: int  # of the folder and the names
+
+
+@record
 class Page:
     """A Markdown file of any kind, read into cited blocks."""
 
@@ -1433,17 +1447,33 @@ def sources_of(project: Project, everywhere: bool = False) -> list[Source]:
     return sources
 
 
-def stamps_in(folder: int, names: list[str]) -> dict[str, int]:
+def stamps_in(folder: int, names: Sequence[str]) -> list[int]:
     """Give each file a number that changes whenever it does. This is most of a recall's time."""
+    status = os.stat
     try:
-        return {name: (i := os.stat(name, dir_fd=folder)).st_ctime_ns + i.st_size + i.st_ino for name in names}
+        return [(i := status(name, dir_fd=folder)).st_ctime_ns + i.st_size + i.st_ino for name in names]
     except OSError:
         half = len(names) // 2
-        return stamps_in(folder, names[:half]) | stamps_in(folder, names[half:]) if half else {names[0]: UNREADABLE}
+        return stamps_in(folder, names[:half]) + stamps_in(folder, names[half:]) if half else [UNREADABLE]
 
 
-def survey(source: Source) -> Iterator[tuple[str, dict[str, int]]]:
-    """Yield each folder of a source with the stamps of its pages."""
+def is_settled(info: os.stat_result) -> bool:
+    """A second change within the same tick of the file system's clock would leave the times as they are."""
+    return abs(time.time() - info.st_ctime) > (0.02 if info.st_ctime % 1 else 2)
+
+
+@lru_cache(256)
+def list_folder(folder: str, only: str, _version: object) -> tuple[list[str], list[str], int]:
+    """Return a folder's pages, what may be its subfolders, and a checksum. A server asks again and again."""
+    names = [name for name in os.listdir(folder) if name[0] != "."]
+    pages = [name for name in names if name.endswith((".md", ".MD", ".markdown"))]
+    others = [join(folder, name) for name in sorted(set(names).difference(pages))] if len(pages) < len(names) else []
+    pages = [name for name in pages if re.fullmatch(only, name)] if only else pages
+    checksum = zlib.crc32(os.fsencode("\0".join([folder, *pages])))
+    return pages, [path for path in others if not os.path.islink(path)], checksum
+
+
+def survey(source: Source) -> Iterator[Listing]:
     folders = [source.folder]
     for folder in folders:
         try:
@@ -1453,24 +1483,20 @@ def survey(source: Source) -> Iterator[tuple[str, dict[str, int]]]:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            yield dirname(folder), {basename(folder): UNREADABLE}
+            yield Listing(source, dirname(folder), [basename(folder)], [UNREADABLE], zlib.crc32(os.fsencode(folder)))
             continue
         try:
-            names = os.listdir(handle)
-            pages = [name for name in names if name.endswith((".md", ".MD", ".markdown")) and name[0] != "."]
-            if source.deep and len(pages) < len(names):
-                others = (join(folder, name) for name in set(names).difference(pages) if name[0] != ".")
-                folders += sorted(path for path in others if not os.path.islink(path))
-            yield (
-                folder,
-                stamps_in(handle, [n for n in pages if re.fullmatch(source.only, n)] if source.only else pages),
-            )
+            info = os.fstat(handle)
+            lister = list_folder if is_settled(info) else list_folder.__wrapped__
+            pages, subfolders, checksum = lister(folder, source.only, (info.st_ino, info.st_ctime_ns))
+            folders += when(source.deep, subfolders)
+            yield Listing(source, folder, pages, stamps_in(handle, pages), checksum)
         finally:
             os.close(handle)
 
 
 def paths_of(sources: Iterable[Source]) -> list[tuple[str, Source]]:
-    found = [(join(folder, name), s) for s in sources for folder, stamps in survey(s) for name in stamps]
+    found = [(join(listing.folder, name), s) for s in sources for listing in survey(s) for name in listing.names]
     return sorted(found, key=lambda item: (item[1].shelf, item[0]))
 
 
@@ -1717,23 +1743,34 @@ def facts_of(page: Page) -> Json:
     return {key: value for key, value in facts.items() if value}
 
 
+def connect_to(path: str, _version: object) -> sqlite3.Connection:
+    import sqlite3
+
+    return sqlite3.connect(path, isolation_level=None)
+
+
+# While the file does not change, a server keeps its connection, with the prepared statements and the pages.
+warm_connection = lru_cache(1)(connect_to)
+
+
 class Index:
     """The search tables for some sources, in one SQLite file that may hold another program's tables too."""
 
     def __init__(self, path: str, sources: list[Source], scope: str, wait: float) -> None:
-        import sqlite3
-
         self.path, self.sources, self.scope, self.wait = path, sources, scope, wait
         self.shelves = set(range(8))  # those with any file
         self.identity = f"{INDEX_VERSION} {scope} {path}"
-        if path != ":memory:":
-            if not exists(path):
-                touch(path)
-            info = os.stat(path)
-            if info.st_mode & 0o077:
-                os.chmod(path, 0o600)
-            self.identity += f" {info.st_ino}"  # A copied index is not trusted.
-        self.db = sqlite3.connect(path, timeout=wait, isolation_level=None)
+        if path == ":memory:":
+            self.db = connect_to(path, None)
+            return
+        if not exists(path):
+            touch(path)
+        info = os.stat(path)
+        if info.st_mode & 0o077:
+            os.chmod(path, 0o600)
+        self.identity += f" {info.st_ino}"  # A copied index is not trusted.
+        self.db = warm_connection(path, (info.st_ino, info.st_ctime_ns, is_settled(info) or time.time()))
+        self.db.execute(f"PRAGMA busy_timeout = {wait * 1000:.0f}")
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self.db.execute(sql, values).fetchall()
@@ -1773,10 +1810,9 @@ class Index:
 
     def refresh(self, full: bool = False, most: float = float("inf")) -> int:
         """Bring the tables in line with the files, and return how many had changed."""
-        found = [(source, *listing) for source in self.sources for listing in survey(source)]
-        self.shelves = {source.shelf for source, _, stamps in found if stamps}
-        names = zlib.crc32(os.fsencode("\0".join("\0".join([folder, *stamps]) for _, folder, stamps in found)))
-        digest = hash((names, *(hash(tuple(stamps.values())) for _, _, stamps in found)))
+        found = [listing for source in self.sources for listing in survey(source)]
+        self.shelves = {listing.source.shelf for listing in found if listing.names}
+        digest = hash(tuple(hash((listing.checksum, *listing.stamps)) for listing in found))
         if not full and self.meta().get("digest") == digest:
             return 0
         with self.alone():
@@ -1784,11 +1820,11 @@ class Index:
                 self.create()
             known = dict(self.rows("SELECT path, stamp FROM cbl_files"))
             changed: list[tuple[bytes, Source | None]] = []
-            for source, folder, stamps in found:
-                prefix = os.fsencode(folder + "/")
-                for name, stamp in stamps.items():
+            for listing in found:
+                prefix = os.fsencode(listing.folder + "/")
+                for name, stamp in zip(listing.names, listing.stamps):
                     if known.pop(path := prefix + name.encode("utf-8", "surrogateescape"), None) != stamp:
-                        changed.append((path, source))
+                        changed.append((path, listing.source))
             changed += [(path, None) for path in known]
             if len(changed) > most:
                 raise Busy("the index needs a scan")
@@ -1834,8 +1870,7 @@ class Index:
         try:
             info = os.stat(path)
             stamp = UNREADABLE if stat.S_ISDIR(info.st_mode) else info.st_ctime_ns + info.st_size + info.st_ino
-            # A second edit within the same tick of the file system's clock would leave the stamp as it is.
-            settled = abs(time.time() - info.st_ctime) > (0.02 if info.st_ctime % 1 else 2)
+            settled = is_settled(info)
             page = read_page(path, source, self.scope)
             updated = page.header.text("updated") or utc(info.st_mtime)
         except (Problem, OSError) as error:
@@ -1907,8 +1942,8 @@ def clear_index(path: str, only_if_damaged: bool = False) -> None:
     import sqlite3
 
     with locked(dirname(path), 600):
-        index = Index(path, [], "", 60)
         try:
+            index = Index(path, [], "", 60)
             if only_if_damaged and index.rows("PRAGMA quick_check(1)") != [("ok",)]:
                 raise sqlite3.DatabaseError
             with index.transaction():
@@ -1919,8 +1954,6 @@ def clear_index(path: str, only_if_damaged: bool = False) -> None:
                 raise Problem(f"cannot clear {tilde(path)}: {error}; delete it, it is only an index") from None
             for suffix in ("-journal", "-wal", "-shm", ""):
                 remove(path + suffix)
-        finally:
-            index.db.close()
 
 
 def spare_index(*about: str) -> str:
@@ -1936,23 +1969,15 @@ def with_index(places: list[str], sources: list[Source], scope: str, use: Callab
     for path in [place for place in places for _ in range(3)]:
         with suppress(OSError, Busy, sqlite3.Error):
             make_private(dirname(path))
-            index = Index(path, sources, scope, 600)
             try:
-                return use(index)
+                return use(Index(path, sources, scope, 600))
             except (sqlite3.Error, json.JSONDecodeError) as error:
                 need_fts5()
                 if is_damage(error):
-                    index.db.close()
                     with suppress(Problem):
                         clear_index(path, only_if_damaged=True)
-            finally:
-                index.db.close()
     need_fts5()
-    index = Index(":memory:", sources, scope, 0)
-    try:
-        return use(index)
-    finally:
-        index.db.close()
+    return use(Index(":memory:", sources, scope, 0))
 
 
 def own_index(project: Project) -> str:
@@ -1979,10 +2004,7 @@ def peek_index(project: Project, use: Callable[[Index], T]) -> T | None:
         with suppress(sqlite3.Error, OSError, Busy):
             if exists(own_index(project)):
                 index = Index(own_index(project), sources_of(project), project.section, 0.05)
-                try:
-                    return use(index) if index.meta() else None
-                finally:
-                    index.db.close()
+                return use(index) if index.meta() else None
     return None
 
 
@@ -3490,8 +3512,8 @@ def tool_event(name: str, arguments: Json, error: str | None, root: str, moment:
         subject, calls = re.subn(OWN_COMMAND, " cbl … ", subject)
         if calls and all(part.split()[0] in BESIDE_OWN for part in re.split(r"[;&|\n]", subject) if part.strip()):
             return Event("own", "", moment)
-    subject = gist(subject, COMMAND_SIZE)
-    text = gist(name, 80) + (f" `` {subject} ``" if "`" in subject else when(subject, f" `{subject}`"))
+    subject = shorten(masked(one_line(subject)), COMMAND_SIZE)
+    text = one_line(name[:80]) + (f" `` {subject} ``" if "`" in subject else when(subject, f" `{subject}`"))
     return Event("tool", text if error is None else masked(f"{text} failed: {error_gist(error)}".rstrip(": ")), moment)
 
 
@@ -4926,6 +4948,8 @@ def transcript_records(path: str, problems: list[str]) -> Iterator[Json]:
         for number, line in enumerate(iter(lambda: file.readline(PAYLOAD_LIMIT // 2), b""), 1):
             while len(line) == PAYLOAD_LIMIT // 2 and not line.endswith(b"\n"):
                 line = file.readline(PAYLOAD_LIMIT // 2)
+            if line[:1] == b"{" and line.endswith(b"}\n") and b'"message"' not in line and b'"payload"' not in line:
+                continue  # Most of a transcript is the host's bookkeeping.
             if isinstance(data := parse_json(line), dict):
                 yield data
             elif line.strip() and len(problems) < 1000:
@@ -7015,6 +7039,7 @@ def main(argv: list[str]) -> int:
     name, words = split_command(argv)
     if name == "hook" and "--help" not in words and "-h" not in words:
         return run_hook(words)
+    gc.enable()  # The preamble turned it off: a hook ends before it needs it.
     try:
         if name == "job":
             return run_job(*words)

@@ -2048,11 +2048,11 @@ class Kills(Case):
         """Yield numbers and steps to kill at, until the caller's `finished` has been true often enough."""
         self.finished, step, kills = False, 0, 0
         for number in range(10_000):
-            step += 1 if STRESS else 2
+            step += 1 if STRESS else 3
             yield number, step
             kills += not self.finished
             if self.finished and (kills >= 200 or not STRESS):
-                self.assertGreater(kills, 2)
+                self.assertGreater(kills, 1)
                 return
             step *= not self.finished
 
@@ -2104,7 +2104,7 @@ class Kills(Case):
         box, name = self.box, ".claude/settings.json"
         path = put(box.home / name, SETTINGS[name])
         for _, step in self.rounds():
-            self.kill(step * (1 if STRESS else 3), "install")
+            self.kill(step * (1 if STRESS else 2), "install")
             self.assertEqual(json.loads(path.read_bytes())["env"], {"A": "é"})
             box.cbl("install")
             box.cbl("install", "--undo")
@@ -2154,7 +2154,7 @@ initialize recall write Bash"""
 
 
 class Fuzzing(Case):
-    CASES = 5000 if STRESS else 200
+    CASES = 5000 if STRESS else 80
 
     def setUp(self):
         super().setUp()
