@@ -1710,7 +1710,6 @@ SCHEMA = (
     "CREATE TABLE cbl_parts(id INTEGER PRIMARY KEY, file INT, blocks TEXT)",
     "CREATE INDEX cbl_parts_file ON cbl_parts(file)",
     "CREATE VIRTUAL TABLE cbl_fts USING fts5(terms, tails, tokenize='porter ascii')",
-    "INSERT INTO cbl_fts(cbl_fts, rank) VALUES ('hashsize', 16000000)",  # fewer, larger segments
 )
 TABLES = ("cbl_fts", "cbl_parts", "cbl_supersedes", "cbl_files", "cbl_meta")
 PART_SIZE = 6000
@@ -1878,15 +1877,9 @@ class Index:
                 return False
             problem = valid(explain(error))
         facts = json.dumps(facts_of(page)) if page and page.header.end else "{}"
-        row = [
-            os.fsencode(path),
-            stamp if settled else 0,
-            source.shelf,
-            name,
-            slug(name) if source.shelf < BRAIN else None,
-        ]
-        row += [page_key(name, source.shelf), updated, facts, problem]
-        row += [" ".join(entry_citations(page)) if page and page.shelf == JOURNAL else None]
+        names = name, slug(name) if source.shelf < BRAIN else None, page_key(name, source.shelf)
+        citations = " ".join(entry_citations(page)) if page and page.shelf == JOURNAL else None
+        row = [os.fsencode(path), stamp if settled else 0, source.shelf, *names, updated, facts, problem, citations]
         file = self.db.execute("INSERT INTO cbl_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
         if page and file:
             self.insert_page(page, file)
@@ -1988,7 +1981,6 @@ def own_index(project: Project) -> str:
 
 def query_index(project: Project, use: Callable[[Index], T], everywhere: bool = False, fresh: bool = True) -> T:
     """Run `use` on the project's index. Other projects' text never enters the one in the store."""
-
     places = [spare_index(project.root, project.store, str(everywhere))] if project.root else []
     if own_index(project) and not everywhere:
         places.insert(0, own_index(project))
@@ -2130,7 +2122,7 @@ def parse_query(index: Index, text: str, candidates: int) -> Query:
     literals = [p for p in dict.fromkeys(pieces) if p.isascii() and "'" not in p and 1 < len(words_of(p)) < 20][:8]
     match = " OR ".join(dict.fromkeys(matches + [f'"{" ".join(words_of(literal))}"' for literal in literals]))
     quoted = [" ".join(words_of(phrase)) for phrase in re.findall('["“„]([^"“”„]++)["”“]', text)]
-    phrases = " AND ".join(f'"{phrase}"' for phrase in quoted[:8] if phrase)
+    phrases = " AND ".join(f'"{" ".join(phrase.split()[:MOST_WORDS])}"' for phrase in quoted[:8] if phrase)
     # A question may misquote; if nothing holds its phrase, the rest of it still counts.
     if phrases and (len(" ".join(quoted).split()) == len(sequence) or count_matches(index, phrases)):
         match = f"{phrases} AND ({match})"
@@ -5553,7 +5545,8 @@ def handle_event(host: Host, event: str, store: str) -> None:
     # A payload's cwd follows the agent's `cd`, so it is the last resort.
     own_folder = os.getcwd() if host.shares_processes and event.startswith("post-tool") and not session else ""
     launch = os.getenv(host.project_variable) if host.project_variable else ""
-    folder = session.folder if session else launch or own_folder or field(payload, "cwd", str) or os.getcwd()
+    pinned = session.folder if session and isdir(session.folder) else ""
+    folder = pinned or launch or own_folder or field(payload, "cwd", str) or os.getcwd()
     if event in ("session-start", "subagent-start"):
         return start_session(host, event, identity, folder, store)
     if not identity:

@@ -733,6 +733,8 @@ class Recall(Case):
         page = server.call("recall_id", citation=box.hits("quokka")[0]["citation"])
         self.assertLess(len(page), 21_000)
         self.assertHolds(page, "the quokka", "there is more")
+        box.drop("same", "word " * 400_000)
+        self.assertIn("same", server.call("recall", query=f'"{"word " * 1990}"'))
         self.assertIn("10,000", server.call("recall", failing=True, query="x" * 10_001))
 
     def test_a_terminal_gets_colour_and_never_a_notes_escape_codes(self):
@@ -2163,6 +2165,13 @@ class Fuzzing(Case):
         self.enterContext(contextlib.chdir(self.box.project))
         self.project = cyberbrain.find_project(".")
 
+    def cases(self):
+        """Now and then start afresh, or each case would be slower than the last."""
+        for number in range(self.CASES):
+            for folder in (self.box.brain, self.box.vault / "raw") if number % 100 == 99 else ():
+                shutil.rmtree(folder)
+            yield number
+
     def text(self):
         return "".join(self.chance.choices(FRAGMENTS, k=self.chance.randrange(30)))
 
@@ -2175,7 +2184,7 @@ class Fuzzing(Case):
         return {key: self.value(depth + 1) for key in self.chance.sample(KEYS.split(), 20 if depth < 2 else 3)}
 
     def test_notes_brain_files_and_queries(self):
-        for _ in range(self.CASES):
+        for _ in self.cases():
             self.box.drop("a", self.chance.choice(["", "---\n"]) + self.text(), 0)
             put(self.box.brain / self.chance.choice(["MEMORY.md", "PROJECTS.md"]), self.text())
             for hit in cyberbrain.recall(self.project, self.text()).data["hits"]:
@@ -2194,7 +2203,7 @@ class Fuzzing(Case):
 
     def test_hook_payloads_mcp_lines_transcripts_and_model_replies(self):
         batch = [cyberbrain.Raw("x.md", "r4-000000000000", "", "")]
-        for _ in range(self.CASES):
+        for _ in self.cases():
             payload = self.value() | {"session_id": "s", "cwd": ".", "tool_name": "Bash"}
             event, host = self.chance.choice(cyberbrain.EVENTS), self.chance.choice(list(cyberbrain.HOSTS.values()))
             with mock.patch("cyberbrain.read_payload", return_value=payload), contextlib.redirect_stdout(io.StringIO()):
