@@ -68,7 +68,7 @@ import stat
 import sys
 import time
 import zlib
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, cached_property, lru_cache, partial
 from os.path import basename, dirname, exists, expanduser, isdir, join, lexists, realpath, relpath
 
@@ -413,10 +413,11 @@ def locked(path: str, wait: float = 30) -> Iterator[None]:
 
 REDACTED = "[redacted]"
 VALUE = r"""(?P<value>"[^"\n]{1,300}+"?|'[^'\n]{1,300}+'?|`[^`\n]{1,300}+`|[^\s"'`]{1,300}+)"""
+REST = {'"': '[^"\n]++', "'": "[^'\n]++"}  # of a quoted value that is longer still
 # After a label: `: v`, `"] = v`, `: str = v`, ` for staging: v`. The `weak` signs of XML, tables, argument
 # lists and a value on the next line count only before a value that looks random.
 ASSIGNED = (
-    r"""(?: (?:for|für) [\w.-]{1,30}+)?\\?["'`*\]]{0,2}(?:: ?str(?:ing)?(?= ?=))?[ \t]{0,20}"""
+    r"""(?P<purpose> (?:for|für) [\w.-]{1,30}+)?\\?["'`*\]]{0,2}(?:: ?str(?:ing)?(?= ?=))?[ \t]{0,20}"""
     r"""(?:(?P<weak>:\r?\n[ \t]|\r?\n[ \t]{1,20}value:|>(?=\S)|\||,(?= ?["']))|(?P<sign>:=|=>|=(?!=)|[:：]))"""
     r"""\*{0,2}[ \t]{0,20}\\?""" + VALUE
 )
@@ -431,7 +432,7 @@ PLACEHOLDER = (
     r"(?i)\$[a-z_{(][\w{}():./ -]*$|\$[{(]|[<{\[(]|%[s(]|%\w+%|[*x.…•_-]+$|(?:your|my)[_ -](?:\w+[_ -])?"
     r"(?:pass|token|key|secret)|(?:~|\.\.?)?/[a-z.][\w.-]*(?:/|$)|[a-z]+://|arn:|\.env|!\w+$"
     r"|(?:true|false|null|none|nil|undefined|yes|no|str|string|required|optional|unset|empty|redacted|pass|password"
-    r"|bcrypt|scrypt|argon2\w*|pbkdf2|sha-?\d+)$"
+    r"|(?:bcrypt|scrypt|argon2\w*|pbkdf2|sha-?\d+)(?:-[a-z]+)?)$"
 )
 CODE = r"[A-Za-z_][A-Za-z_.]*[(\[]|[A-Z][a-z]+<|[A-Za-z_]+(?:\.[A-Za-z_]+)+$|[A-Z]+(?:_[A-Z0-9]+)+$"
 
@@ -450,43 +451,59 @@ def is_wordy(value: str) -> bool:
 
 
 def is_literal(value: str, _: re.Match[str]) -> bool:
-    return not re.match(PLACEHOLDER, value)
+    generated = len(value) >= 32 and " " not in value and len(set(value) & set("!@#^&*+=")) > 1
+    return generated or not re.match(PLACEHOLDER, value)
 
 
 def is_random(value: str, match: re.Match[str]) -> bool:
-    bare = match["value"][0] not in "\"'"
-    if not is_literal(value, match) or (bare and re.match(CODE, value)):
+    if not is_literal(value, match) or (not is_quoted(match) and re.match(CODE, value)):
         return False
     return len(value) >= 6 and " " not in value and looks_random(value) and not re.match(r"\d+-[a-z]+$", value)
 
 
+def is_quoted(match: re.Match[str]) -> bool:
+    return match["value"][0] in "\"'"
+
+
+def is_tight(match: re.Match[str]) -> bool:
+    """Tell `name=value`, where even a plain word is meant literally."""
+    return match["sign"] == "=" and match.start("value") == match.end("sign")
+
+
 def is_exported(match: re.Match[str]) -> bool:
-    """Tell `NAME=value`, where even a plain word is meant literally."""
-    return match[0].partition("=")[0].isupper() and match.start("value") == match.end("sign")
+    return is_tight(match) and match[0].partition("=")[0].isupper()
+
+
+def is_loose(match: re.Match[str]) -> bool:
+    """Tell a label and a value that may merely stand side by side."""
+    return bool(match["weak"] or match["purpose"])
 
 
 def is_password(value: str, match: re.Match[str]) -> bool:
     if not is_literal(value, match):
         return False
-    if match["weak"] or (match[0].startswith("PWD") and match.string[match.start() - 1 : match.start()] != "_"):
-        return is_random(value.partition("<")[0], match) and not is_wordy(value) and value[-1] != ":"
-    if match["value"][0] in "\"'" or is_exported(match):
+    before = match.string[match.start() - 1 : match.start()]
+    if is_loose(match) or (match[0][:5].upper().startswith(("PWD", "PASS=")) and before not in ("_", ";")):
+        name = re.fullmatch(r"[A-Za-z]*\d{0,2}|.*:", value := value.partition("</")[0])  # address1, base64
+        return is_random(value, match) and not is_wordy(value) and not name
+    if is_quoted(match) or is_exported(match):
         return True
     if re.match(CODE, value) or re.fullmatch(r"(?i)[a-z_]*(?:pass(?:word|wd)?|pwd?)", value):
         return False
-    tight = match["sign"] == "=" and match.start("value") == match.end("sign")
     alone = match.string[match.end() : match.end() + 1] in "\r\n" and match["value"][-1].isalnum()
-    return tight or (alone and len(value) >= 6) or (len(value) >= 4 and looks_random(value))
+    return is_tight(match) or (alone and len(value) >= 6) or (len(value) >= 4 and looks_random(value))
 
 
 def is_key(value: str, match: re.Match[str]) -> bool:
-    value = re.split("[&;<]", value)[0]
+    value = value if is_quoted(match) else re.split(r"[&;]\w+=|</", value)[0]
     if match[0][:4].lower() == "_key":  # Most names that end so are no secret: cache_key, sort_key.
         return len(value) >= 16 and match[0][:4].isupper() and is_random(value, match)
     if is_exported(match) or (len(value) >= 16 and value.isalpha() and value.islower()):
         return len(value) >= 8 and is_literal(value, match)
-    named = is_wordy(value) and (match["weak"] or match["value"][0] not in "\"'")
-    return len(value) >= (16 if match["weak"] else 8) and is_random(value, match) and not named
+    if is_loose(match) or match[0].startswith('"auth'):
+        return len(value) >= 16 and is_random(value, match) and not is_wordy(value)
+    named = is_wordy(value) and not is_quoted(match) and (not is_tight(match) or len(value) < 16)
+    return len(value) >= 8 and is_random(value, match) and not named
 
 
 def token_pattern(shape: str) -> str:
@@ -594,7 +611,7 @@ def find_secrets(text: str) -> list[tuple[int, int, str]]:
             if not value or (judge and not judge(value, match)):
                 at = start  # A harmless value may hold the next label: `sort_key=name&api_key=…`.
                 continue
-            if at - start >= 300 and (rest := re.compile(r"\S++").match(text, at)):
+            if at - start >= 300 and (rest := re.compile(REST.get(text[start], r"\S++")).match(text, at)):
                 at = rest.end()
             found.append((start, at, kind))
     return sorted(found)
@@ -1098,20 +1115,8 @@ class Project:
 
     @cached_property
     def section(self) -> str:
-        """Return this project's name in PROJECTS.md. Projects of one name in different vaults get one each."""
-        if not self.root:
-            return ""
-        path, name = setup_path("sections.json"), slug(self.name)
-        keys = [fingerprint(key) for key in (self.config or self.root, self.vault and self.journal) if key]
-        owners = read_state(path)
-        ours = [s for s in owners if f"{slug(s)}-".startswith(f"{name}-") and set(field(owners, s, list)) & set(keys)]
-        taken = name in map(slug, owners)
-        section = ours[0] if ours else f"{self.name}-{keys[-1][:6]}" if taken else self.name
-        if not set(field(owners, section, list)) >= set(keys):
-            with suppress(OSError, Busy), locked(make_private(setup_path()), 1):
-                owners = read_state(path)
-                save_state(path, owners | {section: sorted({*field(owners, section, list), *keys})}, durable=True)
-        return section
+        """Return this project's name in PROJECTS.md."""
+        return claim_section(self) if self.root else ""
 
     def need_store(self) -> str:
         if not self.store:
@@ -1325,8 +1330,10 @@ def describe_checkout(folder: str, name: str, identity: str) -> Checkout:
 
 def free_name(checkout: Checkout, known: list[Checkout]) -> str:
     """Return the name that this repository has in the vault, or one that no other repository has."""
+    last_place = {other.id: other.place for other in known}
     for other in known:
-        if checkout.same_repository(other):
+        moved_away = other.id != checkout.id and other.place == checkout.place != last_place[other.id]
+        if checkout.same_repository(other) and not moved_away:
             return other.name
     taken = any(other.name.casefold() == checkout.name.casefold() for other in known)
     return checkout.distinct_name() if taken else checkout.name
@@ -1347,6 +1354,27 @@ def name_project(vault: str, folder: str, identity: str, chosen: str, afresh: bo
             others = [known.line() for known in registry if (known.id, known.place) != key]
             write_file(path, "".join([*others, checkout.line()]))
     return checkout.name
+
+
+def claim_section(project: Project) -> str:
+    """Names are unique only within a vault, but the brain is shared: remember whose each section is."""
+    path, name = setup_path("sections.json"), slug(project.name)
+    place, journal = "at " + fingerprint(project.config), when(project.vault, "in " + fingerprint(project.journal))
+    owners = read_state(path)
+    ours = {s: field(owners, s, list) for s in owners if f"{slug(s)}-".startswith(f"{name}-")}
+    for section, keys in ours.items():
+        if (journal or place) in keys:
+            return section
+    origin = describe_checkout(project.root, "", "").origin
+    own = [key for key in (place, journal, when(origin != UNKNOWN, "from " + origin)) if key]
+    section = f"{project.name}-{(journal or place)[3:9]}" if name in map(slug, owners) else project.name
+    for known, keys in ours.items():  # another clone, or this folder before it had a config
+        if "from " + origin in keys or (place in keys and not any(key.startswith("in ") for key in keys)):
+            section = known
+    with suppress(OSError, Busy), locked(make_private(setup_path()), 1):
+        owners = read_state(path)
+        save_state(path, owners | {section: sorted({*field(owners, section, list), *own})}, durable=True)
+    return section
 
 
 def vault_projects(vault: str) -> list[str]:
@@ -1742,14 +1770,18 @@ def facts_of(page: Page) -> Json:
     return {key: value for key, value in facts.items() if value}
 
 
-def connect_to(path: str, _version: object) -> sqlite3.Connection:
+CONNECTION: dict[object, sqlite3.Connection] = {}
+
+
+def connect_to(path: str, version: object) -> sqlite3.Connection:
+    """Keep one connection while its file does not change, so that a server has its statements and pages at hand."""
     import sqlite3
 
-    return sqlite3.connect(path, isolation_level=None)
-
-
-# While the file does not change, a server keeps its connection, with the prepared statements and the pages.
-warm_connection = lru_cache(1)(connect_to)
+    if (path, version) not in CONNECTION:
+        while CONNECTION:
+            CONNECTION.popitem()[1].close()
+        CONNECTION[path, version] = sqlite3.connect(path, isolation_level=None)
+    return CONNECTION[path, version]
 
 
 class Index:
@@ -1760,7 +1792,7 @@ class Index:
         self.shelves = set(range(8))  # those with any file
         self.identity = f"{INDEX_VERSION} {scope} {path}"
         if path == ":memory:":
-            self.db = connect_to(path, None)
+            self.db = connect_to(path, object())
             return
         if not exists(path):
             touch(path)
@@ -1768,7 +1800,7 @@ class Index:
         if info.st_mode & 0o077:
             os.chmod(path, 0o600)
         self.identity += f" {info.st_ino}"  # A copied index is not trusted.
-        self.db = warm_connection(path, (info.st_ino, info.st_ctime_ns, is_settled(info) or time.time()))
+        self.db = connect_to(path, (info.st_ino, info.st_ctime_ns, is_settled(info) or time.time()))
         self.db.execute(f"PRAGMA busy_timeout = {wait * 1000:.0f}")
 
     def rows(self, sql: str, *values: object) -> list[Any]:
@@ -1920,7 +1952,8 @@ def need_fts5() -> None:
     try:
         import sqlite3
 
-        sqlite3.connect(":memory:").execute("CREATE VIRTUAL TABLE probe USING fts5(text)")
+        with closing(sqlite3.connect(":memory:")) as db:
+            db.execute("CREATE VIRTUAL TABLE probe USING fts5(text)")
     except Exception:
         raise Problem("this Python's SQLite has no FTS5; use one that has, such as python.org's") from None
 
@@ -2755,7 +2788,7 @@ def update_project(brain: str, name: str, text: str, day: str, source: str) -> F
     )
     if extra := fields.pop("", ""):
         active = fields.get("Active", was.get("Active", ""))
-        fields["Active"] = active if extra in active else f"{active} {extra}".strip()
+        fields["Active"] = active if f" {extra} " in f" {active} " else f"{active} {extra}".strip()
     fields |= {"Source": one_line(source)} if source else {}
     german = is_german(read_text(path))
 
@@ -3313,7 +3346,7 @@ def restore(project: Project, name: str) -> Reply:
         path, own = only_note(project, name) or (note_path(project, ring, name), ring)
         guard_ring(project, min(ring, own), "restore", name)
         if lexists(path) and folder_key(project, path) not in version:
-            raise Problem(f"{project.show(path)} is another note of that name; rename it first")
+            raise Problem(f"{project.show(path)} is not where the earlier version was; move it back, or rename it")
         check_fit(project, path, ring, (data := read_bytes(version, 1 << 30)).decode(errors="replace"))
         keep_version(project, path, ring)
         os.makedirs(dirname(project.in_store(path)), exist_ok=True)
@@ -5252,10 +5285,13 @@ def cut_cited(path: str, shelf: int, citations: Container[str]) -> None:
 
 
 def cut_old_wording(text: str, wording: str) -> str:
-    """Remove the comments in which corrected entries keep this wording."""
-    return re.sub(
-        r"(?m)^<!-- until .*\n(?:  .*\n)*-->\r?\n?", lambda old: when(wording not in one_line(old[0]), old[0]), text
-    )
+    """Remove the comments in which corrected entries keep this wording as one of their earlier ones."""
+
+    def without(comment: re.Match[str]) -> str:
+        versions = re.split(rf"(?m)^  (?:until |{DATE}).*\n|<!-- until .*\n|-->", comment[0])
+        return when(wording not in [one_line(version or "") for version in versions], comment[0])
+
+    return re.sub(r"(?m)^<!-- until .*\n(?:  .*\n)*-->\r?\n?", without, text)
 
 
 def forget_entry(project: Project, target: Target, block: Block, purge: bool) -> list[str]:
@@ -5530,11 +5566,8 @@ def start_session(host: Host, event: str, identity: str, folder: str, store: str
         catch_up(identity)
         tidy_state()
         summaries = any(s.host == host.name and tries < ATTEMPTS for s, tries in queued_summaries(project))
-        if (
-            project.vault
-            and host.program()
-            and ((summaries and calls_today()[1] < daily_calls()) or compile_is_due(project))
-        ):
+        has_work = project.vault and (summaries or compile_is_due(project))
+        if has_work and calls_today()[1] < daily_calls() and host.program():
             detach("job", "catch-up", host.name, project.vault, project.name)
 
 
@@ -6066,7 +6099,8 @@ class HostFile:
         """Undoing gives back the very bytes of the backup, if nothing else has changed since."""
         new = self.wired(self.wiring.script, text)
         if not self.wiring.script and new != text and (backup := read_text(self.backup)):
-            return backup if self.wired("", self.wired("cbl", backup)) == new else new
+            clean = self.wired("", backup) == backup
+            return backup if clean and self.wired("", self.wired("cbl", backup)) == new else new
         return new
 
     def is_due(self) -> bool:
@@ -6167,7 +6201,7 @@ def keep_out_of_git(wiring: Wiring, undo: bool) -> None:
         block = "".join(f"/{name}\n" for name in names)
 
         def apply(text: str) -> str:
-            ours = f"# {GENERATED}\n{block}"
+            ours = f"# {GENERATED} ({fingerprint(root)[:8]})\n{block}"  # Worktrees share this file.
             return (
                 text.replace(ours, "")
                 if undo
@@ -7037,6 +7071,8 @@ def main(argv: list[str]) -> int:
         if name == "job":
             return run_job(*words)
         if name in ("", "help") and not (name and words):
+            if not set(words) <= {"-h", "--help", "--version"}:
+                raise Problem("the command is missing; `cbl --help` lists them")
             print(f"cbl {VERSION}" if "--version" in words else overview())
             return 0
         return run_command(words[0], ["--help"]) if name == "help" else run_command(name, words)

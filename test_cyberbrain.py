@@ -370,6 +370,8 @@ SECRETS = {
         "-----BEGIN RSA PRIVATE" + " KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
         "-----BEGIN PRIVATE" + " KEY-----\n{}",
     ],
+    "k3&9" + "fj2@xz<q81mm": ['SECRET_KEY="{}"', "SECRET_KEY={}", "UID=sa;PWD={};", f'password="{"x y " * 99}{{}}"'],
+    "(2_wn$^a7ef(cl)vfim" + "@f-s+-omxf6ba)o3wpd": ["SECRET_KEY = '{}'"],
     "AK" + "IA" + "ABCDEFGH12345678": ["{}"],
     "sk-" + "ant-api03-" + "x1Y2" * 8: ["{}"],
     "ey" + "JhbGciOiJIUzI1.eyJzdWIiOiIx.c2lnbmF0dXJl": ["jwt {}"],
@@ -384,6 +386,8 @@ NOT_SECRETS = [
     "The token is base64-encoded. Design token: color-primary-500; secret = s3_secret; secret: arn:aws:kms:1",
     "postgres://user:password@localhost/db, https://host:8080?mail=a@b.com, PWD=src make, password: bcrypt",
     "| password | required | and fields = ['password', 'email'] for the bearer token-based-authentication",
+    'tests: pass=12 fail=0; ["password", "password2"]; grep password | base64; "auth": "oauth2.0"',
+    "The password is argon2id-hashed. Password for staging: Bitwarden",
     "The password must have 12 characters; password hashing uses argon2id.",
 ]
 
@@ -497,6 +501,20 @@ class Projects(Case):
             self.assertEqual(box.found("merger", cwd=folder), [])
             box.refused("no note", "forget", "shop", "--purge", cwd=folder, env={"CLAUDECODE": "1"})
         self.assertEqual(re.findall(r"merger|item\d", box.cbl("context")), ["merger"])
+
+    def test_a_section_follows_the_repository_and_not_the_path(self):
+        box = self.box
+        first, clone = box.new_project("a/app", init=False), box.new_project("b/app", init=False)
+        for folder in (first, clone):
+            box.git("remote", "add", "origin", "git@example.com:me/app", cwd=folder)
+            (folder / ".cyberbrain/notes").mkdir(parents=True)
+        box.cbl("init", cwd=first)
+        box.cbl("remember", "Goal: merger", cwd=first)
+        self.assertIn("merger", box.cbl("context", cwd=clone))
+        box.cbl("remember", "Goal: launch")
+        moved = box.project.rename(box.home / "moved")
+        self.assertIn("launch", box.cbl("context", cwd=moved))
+        self.assertNotIn("launch", box.cbl("context", cwd=box.new_project("shop")))
 
     def test_a_broken_config_does_not_send_entries_to_another_brain(self):
         put(self.box.project / ".second-brain/config.md", "---\nroot: ~/client\nvalut: x\n---\n")
@@ -1020,7 +1038,7 @@ class Notes(Case):
         second.write_text("grape")
         box.refused("no note", "forget", citations[1])
         box.cbl("forget", citations[0])
-        box.refused("another note", "restore", "readme")
+        box.refused("not where", "restore", "readme")
         self.assertEqual((first.exists(), second.read_text()), (False, "grape"))
         box.drop("My Rule", "Mine.", 0)
         box.refused("operator", "write", "--name", "my-rule", "--body", "x", env={"CLAUDECODE": "1"})
@@ -1701,6 +1719,10 @@ class Forgetting(Case):
         self.box.cbl("forget", "I keep quokkas.", "--purge")
         self.assertEqual(files_holding(self.box.home, "quokka"), [])
         self.assertIn("wombats", self.box.injected())
+        self.box.cbl("remember", "I keep wombats. Two.", "--title", "Zoo")
+        self.box.cbl("remember", "None.", "--title", "Zoo")
+        self.box.cbl("forget", "Pet", "--purge")
+        self.assertIn("Two.", (self.box.brain / "MEMORY.md").read_text())
 
     def test_a_journal_entry_takes_along_the_claims_that_rest_on_it_alone(self):
         box = self.box
@@ -1928,6 +1950,9 @@ class Install(Case):
         box.cbl("install", "--undo", "--local")
         self.assertFalse((box.project / ".claude/settings.local.json").exists())
         self.assertTrue((box.home / ".local/bin/cbl").exists())
+        for flags in (["--local"], ["--local", "--undo"], ["--undo"]):
+            box.cbl("install", *flags)
+        self.assertFalse((box.home / ".claude.json").exists())
 
     def test_codex_hook_definitions_are_fixed(self):
         self.box.cbl("install", "--host", "codex", "--reminders")
@@ -2009,6 +2034,7 @@ class CommandLine(Case):
             json.loads(box.cbl("recall", "dry", "-n", "1", "run", "--json"))["hits"][0]["text"], "--dry-run"
         )
         box.refused("no command", "nonsense")
+        box.refused("command is missing", "--odd")
         box.refused("unknown option --rign", "recall", "x", "--rign", "2")
         box.refused("name is missing", "write", "--body", "x")
 
