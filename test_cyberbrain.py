@@ -2195,7 +2195,7 @@ class Fuzzing(Case):
         """Now and then start afresh, or each case would be slower than the last."""
         for number in range(self.CASES):
             for folder in (self.box.brain, self.box.vault / "raw") if number % 100 == 99 else ():
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
             yield number
 
     def text(self):
