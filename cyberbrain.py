@@ -2343,14 +2343,19 @@ def search(
     return query, hits
 
 
+def is_project_file(root: str, path: str) -> bool:
+    with suppress(OSError, ValueError):
+        return inside(full := join(root, path), root) and os.path.isfile(full) and os.access(full, os.R_OK)
+    return False
+
+
 def anchor_file(root: str, path: str) -> str:
     """Return the SHA-256 of a file in the project, or "" if there is no such file."""
     import hashlib
 
-    with suppress(OSError, ValueError):
-        if inside(full := join(root, path), root) and os.path.isfile(full):
-            with open(full, "rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+    if is_project_file(root, path):
+        with suppress(OSError), open(join(root, path), "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     return ""
 
 
@@ -2663,6 +2668,10 @@ def own_lines(text: str, block: Block) -> tuple[int, int]:
     return block.start, end
 
 
+def own_text(text: str, block: Block) -> str:
+    return text_of(lines_of(text)[slice(*own_lines(text, block))])
+
+
 def cut_entry(text: str, block: Block) -> str:
     """Remove an entry, and keep a comment that someone has put below it."""
     (start, end), lines = own_lines(text, block), lines_of(text)
@@ -2736,7 +2745,7 @@ def revive(brain: str, entry: Entry) -> Entry:
     """Move an archived entry back, so that a change to it reaches new sessions."""
     path = brain_file(brain, entry.kind)
     if entry.page.path != path:
-        whole = text_of(lines_of(text := read_text(entry.page.path))[slice(*own_lines(text, entry.block))])
+        whole = own_text(read_text(entry.page.path), entry.block)
         edit_file(path, lambda old: insert_entry(path, old, "9999", whole + "\n"))
         edit_entry(entry, lambda old, now: cut_entry(old, now.block))
     return find_entry(path, lambda now: now.block.citation == entry.block.citation)
@@ -2793,8 +2802,7 @@ def update_project(brain: str, name: str, text: str, day: str, source: str) -> F
     german = is_german(read_text(path))
 
     def apply(old: str, now: Entry) -> str:
-        span = own_lines(old, now.block)
-        section = text_of(lines_of(old)[slice(*span)]) + "\n"
+        span, section = own_lines(old, now.block), own_text(old, now.block) + "\n"
         unchanged = set_fields(section, fields, german) == section
         return old if unchanged else splice(old, *span, set_fields(section, {"As of": day} | fields, german))
 
@@ -2810,7 +2818,7 @@ def update_project(brain: str, name: str, text: str, day: str, source: str) -> F
 def correct_entry(entry: Entry, title: str, day: str, body: str) -> None:
     def apply(text: str, now: Entry) -> str:
         span = own_lines(text, now.block)
-        old = text_of(lines_of(text)[slice(*span)]).replace("<!--", "").replace("-->", "")
+        old = own_text(text, now.block).replace("<!--", "").replace("-->", "")
         quoted = "".join(f"  {line.strip().lstrip('#`~ ')}\n" for line in old.split("\n") if line.strip())
         return splice(text, *span, f"## {day} — {title}\n{body}<!-- until {day}:\n{quoted}-->\n")
 
@@ -3204,7 +3212,7 @@ def make_anchor(project: Project, given: str) -> dict[str, str]:
     """Read PATH or PATH:10-14, relative to the working folder or else to the project."""
     path, _, lines = given.rpartition(":") if re.search(r":\d+(?:-\d+)?$", given) else (given, "", "")
     for full in (os.path.abspath(path), join(project.root, path)):
-        if anchor_file(project.root, full):
+        if is_project_file(project.root, full):
             return {"path": relpath(realpath(full), realpath(project.root)), "lines": lines}
     raise Problem(
         f"the anchor {shorten(given, 200)!r} is not a file in this project; give a path such as src/app.py:10-14"
@@ -3317,9 +3325,8 @@ def write(
     index_note(project, path, own)
     citation = parse_page(path, own, text).citation
     data = {"outcome": outcome, "name": name, "ring": own, "path": path, "citation": citation}
-    gone = [
-        mark[7:] for mark in stale_anchors(project.root, {"anchors": header.records("anchors")}) if "gone" in mark[-4:]
-    ]
+    anchored = filter(None, (anchor.get("path") for anchor in header.records("anchors")))
+    gone = [f"{one_line(file)[:200]} is gone" for file in anchored if not is_project_file(project.root, file)]
     remark = when(gone, f"\nDropped an anchor: {some(gone)}.")
     return Reply(f"{outcome.title()}: {citation} {name} ({project.show(path)}){remark}", data)
 
@@ -3564,10 +3571,10 @@ def split_turns(events: Iterable[Event]) -> list[list[Event]]:
     return turns
 
 
-def is_news(turn: list[Event]) -> bool:
+def is_news(turn: list[Event], used_memory: bool = False) -> bool:
     """A turn that only used this memory would just repeat it."""
     kinds = {event.kind for event in turn}
-    return "tool" in kinds or "own" not in kinds
+    return "tool" in kinds or not (used_memory or "own" in kinds)
 
 
 def session_tag(session: str) -> str:
@@ -3760,7 +3767,7 @@ def file_turns(session: Session, events: list[Event], project: Project) -> None:
     turns = split_turns(events)
     for turn in turns:
         used_memory = turn is turns[-1] and session.own_use > (turn[0].time if turn[0].kind == "prompt" else 0)
-        if is_news(turn + when(used_memory, [Event("own", "", 0.0)])):
+        if is_news(turn, used_memory):
             days.setdefault(day_of(turn[0].time), []).append(turn)
     for day, its_turns in days.items():
         marks = day_text(project.vault, project.name, day).split(f"{JOURNAL_MARK}{session_tag(session.id)} ")[1:]
@@ -3834,11 +3841,12 @@ def is_running(pid: int) -> bool:
 
 
 def has_died(session: Session, last_event: float) -> bool:
-    idle = min(age(session_file(session.id)), time.time() - last_event)
     if not exists(session_file(session.id)):
         return True
-    # A process can outlive its session, and its id can be reused.
-    return not is_running(session.pid) or idle > DAY if session.pid else idle > IDLE_LIMIT
+    idle = min(age(session_file(session.id)), time.time() - last_event)
+    if not session.pid:
+        return idle > IDLE_LIMIT
+    return not is_running(session.pid) or idle > DAY  # A process can outlive its session, and its id can be reused.
 
 
 def catch_up(current: str) -> None:
@@ -5294,29 +5302,32 @@ def cut_old_wording(text: str, wording: str) -> str:
     return re.sub(r"(?m)^<!-- until .*\n(?:  .*\n)*-->\r?\n?", without, text)
 
 
+def purge_versions(brain: str, paths: list[str], target: Target, block: Block, wordings: str) -> None:
+    """Take a forgotten entry's versions out of some files. `wordings` is its text with the earlier ones."""
+    alive = {entry.block.citation for entry in brain_entries(brain)}
+    body = one_line(block.text.partition("\n")[2])
+    titles = [entry.title for entry in entries_in(target.path, block.text)]
+    for path in paths:
+        versions = {
+            old.block.citation
+            for old in entries_in(path, read_text(path))
+            if old.title in titles or (old.body and one_line(old.body) in wordings)
+        }
+        cut_cited(path, BRAIN, {block.citation} | (versions - alive))
+        if body:
+            edit_file(path, partial(cut_old_wording, wording=body))
+        remove(draft_of(realpath(path)))
+
+
 def forget_entry(project: Project, target: Target, block: Block, purge: bool) -> list[str]:
     """Remove a brain entry wherever it stands; with `purge`, also every version of it in the backups."""
     live = [path for path, _ in paths_of(brain_sources(project.brain))]
     with writing_brain(project.brain):
-        text = read_text(target.path)
-        wordings = one_line("".join(lines_of(text)[slice(*own_lines(text, block))]))  # with those in its comment
+        wordings = one_line(own_text(read_text(target.path), block))
         for path in live:
             cut_cited(path, BRAIN, {block.citation})
         if purge:
-            alive, titles = (
-                {e.block.citation for e in brain_entries(project.brain)},
-                entries_in(target.path, block.text),
-            )
-            for path in live + backup_files(project.brain):
-                versions = {
-                    old.block.citation
-                    for old in entries_in(path, read_text(path))
-                    if old.title in [now.title for now in titles] or (old.body and one_line(old.body) in wordings)
-                }
-                cut_cited(path, BRAIN, {block.citation} | (versions - alive))
-                if body := one_line(block.text.partition("\n")[2]):
-                    edit_file(path, partial(cut_old_wording, wording=body))
-                remove(draft_of(realpath(path)))
+            purge_versions(project.brain, live + backup_files(project.brain), target, block, wordings)
     return [realpath(target.path)]
 
 
@@ -5402,7 +5413,7 @@ def git_history(paths: list[str]) -> list[str]:
 
 def forget_note(project: Project, target: Target, purge: bool) -> None:
     name = slug(target.label)
-    ring = min([target.shelf, *when(purge, trashed_rings(project, name))])
+    ring = min([target.shelf, *trashed_rings(project, name)]) if purge else target.shelf
     guard_ring(project, ring, "forget", name, *when(purge, ["--purge"]))
     remove_note(project, target.path, target.shelf, keep=not purge)
     if purge and isdir(trash := project.in_store(TRASH, name)):
@@ -5413,10 +5424,8 @@ def forget_note(project: Project, target: Target, purge: bool) -> None:
 
 def forget(project: Project, target: str, purge: bool = False) -> Reply:
     found = find_target(project, target, purge)
-    paths, lines = (
-        [found.path],
-        [f"{'Purged' if purge else 'Forgot'}: {one_line(found.label)} ({project.show(found.path)})"],
-    )
+    paths, history = [found.path], []
+    lines = [f"{'Purged' if purge else 'Forgot'}: {one_line(found.label)} ({project.show(found.path)})"]
     if not found.block:
         forget_note(project, found, purge)
         lines += when(not purge, [f"`cbl restore {slug(found.label)}` brings it back within {TRASH_DAYS} days."])
@@ -5432,8 +5441,8 @@ def forget(project: Project, target: str, purge: bool = False) -> Reply:
         lines += when(pages, [f"Its claims left {counted(len(pages), 'wiki page')}."])
         fate = "went with it" if purge else "may repeat it; forget that too if need be"
         lines += [f"The session's summary, {citation}, {fate}." for _, citation in summaries]
-    history = git_history(sorted(set(paths))) if purge else []
     if purge:
+        history = git_history(sorted(set(paths)))
         shared = peek_index(project, lambda index: index.rows("SELECT 1 FROM sqlite_master WHERE name = 'blocks'"))
         scrub_indexes(project, everywhere=found.shelf >= BRAIN)
         lines += [f"Git history still has {place}." for place in history]
@@ -6241,12 +6250,10 @@ def list_changes(verb: str, paths: list[str], dry_run: bool) -> list[str]:
 def install_report(project: Project, wirings: list[Wiring], program: str) -> list[str]:
     lines = [f"{wiring.host.title}: hooks, MCP server and four commands; {wiring.host.approval}." for wiring in wirings]
     if wirings:
-        lines.append(
-            "In the background, only in projects with `cbl init`: sessions are journaled"
-            + when(daily_calls(), f", and the host's model summarises and compiles them, {daily_calls()} calls a day")
-            + when(daily_calls(), " at most (SB_DAILY_CALLS=0 turns that off)")
-            + "."
-        )
+        calls = daily_calls()
+        model = f", and the host's model summarises and compiles them, {calls} calls a day at most"
+        model = when(calls, f"{model} (SB_DAILY_CALLS=0 turns that off)")
+        lines.append(f"In the background, only in projects with `cbl init`: sessions are journaled{model}.")
     else:
         lines.append("No Claude Code, Codex or OpenCode was found; run `cbl install` again once there is one.")
     if dirname(program) not in map(os.path.abspath, os.get_exec_path()):
@@ -6316,10 +6323,10 @@ def install(
             file.apply()
         for wiring in when(local, wirings):
             keep_out_of_git(wiring, undo=False)
-        for path in [path for path in moved if path != realpath(program)] + when(
-            no_reminders, [reminders_switch(only)]
-        ):
+        for path in set(moved) - {realpath(program)}:
             remove(path)
+        if no_reminders:
+            remove(reminders_switch(only))
         if reminders:
             touch(reminders_switch(only))
     lines += install_report(find_project(root or start), wirings, program)
@@ -6541,7 +6548,7 @@ def doctor(project: Project, fix: bool = False) -> Reply:
     ]
     findings += [(True, problem) for problem in [*context(project).data["warnings"], *failures(project.journal)]]
     findings += check_hosts(project)
-    for session, tries in when(fix, queued_summaries(project)):
+    for session, tries in queued_summaries(project) if fix else []:
         if tries >= ATTEMPTS:
             queue_summary(session, 0)
             findings.append((False, f"queued the summary of {session.id} again"))
