@@ -6,7 +6,6 @@ CBL_TEST_CLIENTS  a folder with the real clients, as .ci/run fills it; without i
 CBL_TEST_STRESS   1 runs the kill, fuzz and concurrency tests at full size
 """
 
-import ast
 import contextlib
 import fcntl
 import hashlib
@@ -51,12 +50,18 @@ SCRATCH.chmod(0o755)
 
 # Stands in for `claude -p`: logs the call, then plays the next of the scripted replies or a default one.
 FAKE_CLAUDE = """\
-import json, os, re, subprocess, sys, time
+import fcntl, json, os, re, sys, time
 folder, prompt = os.path.dirname(sys.argv[0]), sys.stdin.read()
+call = {"argv": sys.argv[1:], "prompt": prompt, "env": dict(os.environ), "pid": os.getpid(), "beside": False}
+alone = open(folder + "/alone.lock", "w")
+try:
+    fcntl.flock(alone, fcntl.LOCK_EX | fcntl.LOCK_NB)
+except OSError:
+    call["beside"] = True  # Another call is still running.
 with open(folder + "/calls.jsonl", "a+") as log:
     log.seek(0)
     number = len(log.readlines())
-    print(json.dumps({"argv": sys.argv[1:], "prompt": prompt, "env": dict(os.environ), "pid": os.getpid()}), file=log)
+    print(json.dumps(call), file=log)
 replies = json.load(open(folder + "/replies.json"))
 reply = replies[min(number, len(replies) - 1)]
 time.sleep(reply.get("sleep", 0))
@@ -241,17 +246,15 @@ class Box:
             wait_for(lambda: not self.jobs(), 90)
 
     def server(self, *more, cwd=None):
-        return Server(self, more, cwd)
+        return Server(self, [SCRIPT, "mcp", *more], cwd)
 
 
 class Server:
     """An MCP client for one server process."""
 
-    def __init__(self, box, more, cwd):
+    def __init__(self, box, argv, cwd=None):
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(
-            [SCRIPT, "mcp", *more], cwd=cwd or box.project, env=box.env, stdin=pipe, stdout=pipe
-        )
+        self.process = subprocess.Popen(argv, cwd=cwd or box.project, env=box.env, stdin=pipe, stdout=pipe)
         box.case.addCleanup(self.process.__exit__, None, None, None)
 
     def send(self, line):
@@ -284,6 +287,26 @@ class Case(unittest.TestCase):
 
 
 # ── The file ──────────────────────────────────────────────────────────────────────────────────────
+
+
+def find_python(version):
+    """Return the path of that Python, or "" if this machine lacks it."""
+    with contextlib.suppress(OSError):
+        argv = [f"python{version}", "-c", "import sys; print(sys.executable)"]
+        env = os.environ | {"PYENV_VERSION": version}
+        return subprocess.run(argv, env=env, capture_output=True, text=True, check=False).stdout.strip()
+    return ""
+
+
+# Runs a script as far as Python 3.9 would, where there is no real one.
+LIKE_PYTHON_39 = """
+import ast, contextlib, itertools, runpy, sys
+del itertools.pairwise, contextlib.chdir, sys.argv[0]
+sys.modules["tomllib"] = None
+sys.version_info = (3, 9)
+ast.parse(open(sys.argv[0], encoding="utf-8").read(), feature_version=(3, 9))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 class TheFile(Case):
@@ -320,9 +343,11 @@ class TheFile(Case):
         self.assertEqual(snapshot(self.box.home), before)
 
     def test_the_python_that_macos_ships_can_read_the_file(self):
-        tree = ast.parse(SCRIPT.read_text(), feature_version=(3, 9))
-        subscripts = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
-        self.assertEqual([node.lineno for node in subscripts if isinstance(node, ast.NamedExpr)], [])
+        real = find_python("3.9")
+        python = [real] if real else ["python3", "-c", LIKE_PYTHON_39]
+        done = self.box.run(*python, SCRIPT, "status")
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, r"\Acbl: [^\n]*3\.11[^\n]*\n\Z")
 
     def test_an_old_python_or_a_missing_fts5_gets_one_sentence(self):
         start = f"import sys; sys.path[:0] = [{str(HERE)!r}]; import cyberbrain; "
@@ -450,6 +475,17 @@ class Projects(Case):
         self.assertEqual(box.found("vpn", cwd=box.home / "tree"), ["vpn"])
         self.assertEqual(box.found("vpn", "--store", box.store, cwd=box.home), ["vpn"])
         self.assertEqual(box.found("vpn", cwd=box.home, env={"CYBERBRAIN_STORE": str(box.store)}), ["vpn"])
+
+    def test_a_git_file_that_names_someone_elses_worktree_opens_nothing(self):
+        box = self.box
+        box.git("commit", "-q", "--allow-empty", "-m", "start")
+        box.git("worktree", "add", "-q", box.home / "tree")
+        box.write("rule", "Never push.", "--ring", "0")
+        forged = put(box.home / "download/.git", (box.home / "tree/.git").read_text()).parent
+        self.assertIn("Never push", box.injected(session="real", cwd=box.home / "tree"))
+        self.assertNotIn("Never push", box.injected(session="forged", cwd=forged))
+        box.session("planted", session="forged", cwd=forged)
+        self.assertEqual(box.journal(), "")
 
     def test_a_linked_store_is_not_followed(self):
         other = self.box.new_project("other", init=False)
@@ -770,6 +806,61 @@ class Recall(Case):
         self.assertLacks(outputs[1], "\x1b", "\nr0-")
 
 
+# A model-labelled set: each note with a question that it answers. The questions are worded like the chatter below.
+LABELLED = {
+    "vpn": ("Staging is only reachable through the VPN.", "does the deploy script need the VPN"),
+    "rounding": ("Invoices are rounded half up, per line.", "where does the billing service do the rounding"),
+    "mutex": ("A mutex around the temp folder ended the flaky uploads.", "why does the test suite need a mutex"),
+    "timezone": ("Cron runs in UTC, so reports arrive an hour late in summer.", "when does cron run the nightly build"),
+    "redis": ("Redis evicts sessions once it passes 2 GB.", "which config file has the setting for redis"),
+    "webhooks": ("Stripe retries webhooks for three days; handlers are idempotent.", "api error log for webhooks"),
+    "fonts": ("PDF export needs the Noto fonts in the image.", "the docker build fails with an error about fonts"),
+    "locale": ("Sorting uses the ICU collation, never the C locale.", "which collation does the database server use"),
+    "flags": ("Unleash holds the toggles; stale ones go after a month.", "how does the release script change toggles"),
+    "backups": ("Snapshots are kept for 35 days in Frankfurt.", "how long does the database server keep snapshots"),
+    "emails": ("Mailhog catches all outgoing mail on laptops.", "does the test suite run against mailhog"),
+    "thumbnails": ("Thumbnails are made lazily by libvips.", "which service in the docker build makes thumbnails"),
+    "passkeys": ("Passkeys work only on the apex domain.", "user login fails with an error for passkeys"),
+    "cursor": ("Pagination is by opaque cursor, never by offset.", "how does the api client handle pagination"),
+    "vacuum": ("Autovacuum starves on the events table; run it by hand.", "database server log warns of autovacuum"),
+    "sourcemaps": ("Sourcemaps go to Sentry and are never served.", "does the release script publish sourcemaps"),
+    "quota": ("The geocoder allows 50 lookups a second.", "api client error when we call the geocoder"),
+    "arm": ("Wheels for grpcio are missing on ARM laptops.", "why does the nightly build compile grpcio"),
+    "refunds": ("Refunds above 500 euros wait for a second approver.", "how does the billing service handle refunds"),
+    "csv": ("Excel wants a BOM and semicolons in exports.", "which config file setting is there for excel"),
+}
+CHATTER = """deploy script, billing service, test suite, nightly build, config file setting, api client, error log,
+docker build, database server, release script, user login, fails with an error, need to change, run and handle"""
+
+
+class RankingFloor(Case):
+    def test_the_note_that_answers_comes_before_notes_that_share_common_words(self):
+        chance = random.Random(1)
+        phrases = [phrase.strip() for phrase in CHATTER.split(",")]
+        for number in range(150):
+            self.box.drop(f"chatter-{number}", "About the {}, the {} and the {}.".format(*chance.sample(phrases, 3)))
+        for number, (text, _) in enumerate(LABELLED.values()):
+            self.box.drop(f"fact-{number}", text)
+        server = self.box.server()
+        missed = []
+        for number, (name, (_, question)) in enumerate(LABELLED.items()):
+            first_line = server.call("recall", query=question).partition("\n")[0]
+            if f" fact-{number} " not in first_line:
+                missed.append(name)
+        self.assertLessEqual(len(missed), 2, missed)
+
+    def test_the_best_of_more_matches_than_are_weighed_comes_first(self):
+        for number in range(150):
+            self.box.drop(f"aside-{number}", f"Item {number} of the agenda, among much else, touched on the cache.")
+        self.box.drop("aside-75", "Cache keys: the cache is keyed by tenant.")
+        self.assertEqual(self.box.found("cache")[0], "aside-75")
+
+    def test_of_equally_good_matches_the_lower_ring_comes_first(self):
+        for name, ring in (("a", 3), ("b", 1), ("c", 4), ("d", 0), ("e", 2)):
+            self.box.drop(name, f"The cache lives on host {ring}{ring}.", ring)
+        self.assertEqual([hit["ring"] for hit in self.box.hits("cache")], [0, 1, 2, 3, 4])
+
+
 # ── Brain ─────────────────────────────────────────────────────────────────────────────────────────
 
 HAND_EDITED = (
@@ -990,6 +1081,28 @@ class SessionContext(Case):
 # ── Notes ─────────────────────────────────────────────────────────────────────────────────────────
 
 
+# An MCP server beside an editor that takes no lock: it saves the note after the server has read it and before the
+# server replaces it, at every other try.
+SERVER_BESIDE_EDITOR = """
+import itertools, os, sys
+sys.path.insert(0, sys.argv[1])
+import cyberbrain
+note, fsync, tries = sys.argv[2], os.fsync, itertools.count()
+
+def save_then_fsync(handle):
+    beside_note = [entry.inode() for entry in os.scandir(os.path.dirname(note))]
+    if os.fstat(handle).st_ino in beside_note:
+        number = next(tries)
+        if number % 2 == 0:
+            with open(note, "a") as file:
+                print(f"\\nentry-editor-{number // 2}.", file=file)
+    fsync(handle)
+
+os.fsync = save_then_fsync
+cyberbrain.main(["cbl", "mcp"])
+"""
+
+
 class Notes(Case):
     def test_a_note_has_the_header_that_the_full_cyberbrain_reads(self):
         self.box.write("404", "See [[release-steps]].", "--kind", "lesson", "--tags", "deploy,no")
@@ -1054,7 +1167,7 @@ class Notes(Case):
         box, server = self.box, self.box.server()
         box.write("rule", "One.", "--ring", "0")
         box.write("rule", "Two.")
-        for marker in cyberbrain.AGENT_MARKERS:
+        for marker in ("CLAUDECODE", "CODEX_SESSION_ID", "OPENCODE", "CYBERBRAIN_AGENT"):
             refusal = box.refused(
                 "operator", "write", "--name", "b", "--ring", "1", "--body", "it's", env={marker: "1"}
             )
@@ -1080,13 +1193,18 @@ class Notes(Case):
         box.refused("earlier version", "restore", "a")
 
     def test_two_servers_and_an_editor_lose_nothing(self):
+        box, note = self.box, self.box.notes / "r2/log.md"
+        box.write("log", "Start.")
+        beside_editor = ["python3", "-IB", "-c", SERVER_BESIDE_EDITOR, HERE, note]
+        servers = [box.server(), Server(box, beside_editor)]
+
         def add(writer):
-            server = self.box.server()
             for number in range(20):
-                server.call("write", name="log", body=f"entry-{writer}-{number}.", append=True)
+                servers[writer].call("write", name="log", body=f"entry-{writer}-{number}.", append=True)
 
         in_parallel(add, range(2))
-        self.assertEqual(len(set(re.findall(r"entry-\d-\d+", (self.box.notes / "r2/log.md").read_text()))), 40)
+        expected = [f"entry-{writer}-{number}" for writer in (0, 1, "editor") for number in range(20)]
+        self.assertCountEqual(re.findall(r"entry-\w+-\d+", note.read_text()), expected)
 
     def test_an_anchor_marks_a_note_until_it_is_written_again(self):
         box, source = self.box, put(self.box.project / "deploy/push.sh", "one")
@@ -1210,6 +1328,26 @@ class Capture(Case):
         self.assertEqual(sorted(os.listdir(box.state / "sessions")), ["live", "new"])
         self.assertEqual(os.listdir(box.state / "logs"), [])
 
+    def test_a_session_with_no_pid_is_closed_after_six_idle_hours(self):
+        box = self.box
+        for session, hours in (("resting", 5), ("abandoned", 7)):
+            box.tool("work", session=session)
+            box.hook("stop", session=session)
+            then = time.time() - hours * 3600
+            os.utime(box.state / "sessions" / session, (then, then))
+        box.hook("session-start", session="new")
+        self.assertEqual(sorted(os.listdir(box.state / "sessions")), ["new", "resting"])
+
+    def test_a_full_day_file_is_continued_in_a_second_one(self):
+        box = self.box
+        box.session("apple", session="a")
+        first = box.vault / f"raw/shop/{TODAY}.md"
+        full = first.read_text() + ("\n" + "filler " * 100 + "\n") * 800
+        first.write_text(full)
+        box.session("melon", session="b")
+        self.assertEqual(first.stat().st_size, len(full.encode()))
+        self.assertEqual(box.found("melon"), [f"{TODAY}-2"])
+
     def test_a_journal_that_cannot_be_saved_keeps_its_events_and_tells_the_person(self):
         box = self.box
         blocker = put(box.vault / f"raw/shop/{TODAY}.md", b"\xff\xfe")
@@ -1279,6 +1417,7 @@ class Summariser(Case):
         self.assertHolds(
             shlex.join(call["argv"]), "--resume s1", "--tools ''", "--strict-mcp-config", "--no-session-persistence"
         )
+        self.assertEqual(json.loads(call["argv"][call["argv"].index("--settings") + 1]), {"disableAllHooks": True})
         self.assertEqual((call["env"]["SB_AGENT"], call["env"]["CLAUDE_CODE_DISABLE_ATTACHMENTS"]), ("1", "1"))
         self.assertIn("Fixed a race with [redacted]", box.hits("race")[0]["text"])
         self.assertHolds(box.cbl("status"), "summary  last just now; 0 queued", "1 call today", "$0.0100")
@@ -1296,6 +1435,18 @@ class Summariser(Case):
         box.model({"refuse": "--resume", "status": 1})
         self.finish(session="cannot-resume")
         self.assertEqual((len(box.calls()), box.journal().count(" Summary (")), (2, 4))
+
+    def test_a_transcript_is_not_resumed_after_one_of_its_entries_was_forgotten(self):
+        box = self.box
+        box.model()
+        box.hook("user-prompt-submit", prompt="the quokka affair")
+        box.tool("look")
+        box.hook("stop", last_assistant_message="Seen.")
+        box.cbl("forget", box.hits("quokka")[0]["citation"])
+        self.finish(said="the quokka affair")
+        (call,) = box.calls()
+        self.assertNotIn("--resume", call["argv"])
+        self.assertNotIn("quokka", call["prompt"])
 
     def test_errors_are_not_saved_and_retries_are_bounded(self):
         box = self.box
@@ -1325,9 +1476,12 @@ class Summariser(Case):
             vars(session).update(project="shop", vault=str(box.vault), root=str(box.project))
             put(box.state / f"sessions/s{number}", json.dumps(vars(session)))
             box.tool("work", session=session.id)
+        started = time.monotonic()
         in_parallel(lambda number: box.hook("session-end", session=f"s{number}"), range(10))
         box.settle()
         self.assertIn(len(box.calls()), range(1, 11))
+        self.assertEqual([call["beside"] for call in box.calls() if call["beside"]], [])
+        self.assertLess(time.monotonic() - started, 30)
         self.assertEqual([call for call in box.calls() if cyberbrain.is_running(call["pid"])], [])
         self.assertEqual(box.json("status")["queued"], 10)
 
@@ -1376,6 +1530,15 @@ class Sync(Case):
         self.assertNotIn(gone["text"].split("\n")[-1], first.page())
         self.assertEqual([box.json("compile")["entries"] for box in boxes], [0, 0])
         self.assertEqual(second.json("hygiene")["findings"], [])
+
+    def test_a_merged_day_is_in_the_order_of_its_times(self):
+        first, second = self.machines(["a", "a"])
+        for box, times in ((first, ["09:00", "11:00"]), (second, ["08:00", "10:00", "12:00"])):
+            entries = [f"## {at} Turn (claude, s)\n<!-- cbl s {at} - -->\nAsked: work at {at}\n" for at in times]
+            put(box.vault / "raw/shop/2026-12-01.md", "\n".join(entries))
+        for box in (first, second, first):
+            box.cbl("sync")
+        self.assertEqual(re.findall(r"work at (\d\d)", first.journal()), ["08", "09", "10", "11", "12"])
 
     def test_two_repositories_of_one_name_part_ways_at_sync(self):
         first, second = boxes = self.machines(["git@example.com:a/shop", "git@example.com:b/shop"])
@@ -1456,6 +1619,19 @@ class Compiler(Case):
         )
         box.cbl("compile")
         self.assertEqual(len(box.calls()), 1)
+
+    def test_secrets_in_hand_written_files_do_not_reach_the_model(self):
+        box = self.box
+        put(box.vault / "raw/shop/pasted.md", f"The quokka deploy takes {TOKEN} <private>diary</private> today.")
+        put(
+            box.vault / "wiki/shop/deploys.md",
+            f"The quokka deploy ran with PGPASSWORD={PASSWORD} <private>plans</private>",
+        )
+        box.model({"pages": []})
+        box.run(SCRIPT, "compile")
+        (call,) = box.calls()
+        self.assertHolds(call["prompt"], "deploy takes", "deploy ran")
+        self.assertLacks(call["prompt"], TOKEN, PASSWORD, "diary", "plans")
 
     def test_a_retired_claim_stays_out_when_its_journal_is_compiled_again(self):
         box = self.box
@@ -1762,6 +1938,17 @@ class Reminders(Case):
         box.cbl("install", "--no-reminders")
         self.assertEqual(box.injected("user-prompt-submit", session="third", prompt=question), "")
 
+    def test_an_untrusted_note_is_never_a_reminder(self):
+        box, question = self.box, "why does the staging deploy time out?"
+        text = "A staging deploy fails with 'connection timed out' unless the VPN is up."
+        for name, other in (("tests", "We run pytest."), ("invoices", "Round half up."), ("editor", "Helix it is.")):
+            box.write(name, other)
+        box.cbl("install", "--reminders")
+        box.write("vpn", text)
+        self.assertIn("VPN", box.injected("user-prompt-submit", prompt=question))
+        box.write("vpn", text, "--tags", "trust:untrusted")
+        self.assertEqual(box.injected("user-prompt-submit", session="other", prompt=question), "")
+
 
 # ── Hooks ─────────────────────────────────────────────────────────────────────────────────────────
 
@@ -1799,7 +1986,10 @@ class Hooks(Case):
     def test_a_held_vault_does_not_hold_up_a_hook(self):
         handle = os.open(self.box.vault, os.O_RDONLY)
         fcntl.flock(handle, fcntl.LOCK_EX)
+        started = time.monotonic()
         self.box.hook("stop", last_assistant_message="Kept.")
+        self.assertLess(time.monotonic() - started, 5)
+        self.assertEqual(self.box.journal(), "")
         os.close(handle)
         self.box.hook("session-end")
         self.assertIn("Kept.", self.box.journal())
@@ -2022,7 +2212,10 @@ class Mcp(Case):
 
 class CommandLine(Case):
     def test_every_command_has_help_with_an_example(self):
-        for name in re.findall(r"(?m)^  (\w+) ", self.box.cbl("--help")):
+        names = "install init write recall remember forget restore list context scan status doctor compile hygiene"
+        names += " sync import hook mcp"
+        self.assertCountEqual(re.findall(r"(?m)^  (\w+) ", self.box.cbl("--help")), names.split())
+        for name in names.split():
             self.assertIn(f"example: cbl {name}", self.box.cbl(name, "--help"))
 
     def test_shared_flags_stand_before_or_after_and_values_may_begin_with_a_hyphen(self):
