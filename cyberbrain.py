@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO, ClassVar, Self, TypeVar, dataclass_transform
 
     Json = dict[str, Any]
+    Row = tuple[Any, ...]
     T = TypeVar("T")
 else:
 
@@ -148,7 +149,7 @@ def compile_definitions(script: str, source: bytes) -> Iterator[tuple[str, CodeT
         yield name, compile(ast.Module(nodes, []), script, "exec", __future__.annotations.compiler_flag)
 
 
-def compile_and_run(script: str, source: bytes, start_up: CodeType, path: str, stamp: object) -> None:
+def compile_and_run(script: str, source: bytes, start_up: CodeType, path: str, stamp: Row) -> None:
     """Fill the cache and run the program from it, or as a whole if the cache cannot be written."""
     draft = f"{path}.{os.getpid()}"
     mask = os.umask(0o077)
@@ -227,7 +228,7 @@ class Record:
         self.__dict__ = fields
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.as_dict() == other.as_dict()
+        return isinstance(other, type(self)) and (vars(self) == vars(other) or self.as_dict() == other.as_dict())
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self.as_dict().items())
@@ -317,6 +318,8 @@ TERMINAL_CODE = r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,500}(?:\
 
 def printable(text: str) -> str:
     """Keep stored text from steering a terminal. Colour codes go whole, so that no `[31m` sticks to a word."""
+    if text.replace("\n", "").isprintable():
+        return text
     if "\x1b" in text:
         text = re.sub(TERMINAL_CODE, "", text)
     return clean_unicode(text).replace("\r\n", "\n").translate(CONTROLS)
@@ -1168,20 +1171,22 @@ def telling_words(span: str) -> list[str]:
     return telling
 
 
-def withheld_marks(text: str) -> list[str]:
-    """Return marks of what `redact` takes out of a text, so that it can take the same out of later ones."""
+def withheld_values(text: str) -> list[str]:
+    """Return what `redact` takes out of a text, in lower case."""
     text, spans = split_private(text)
     secrets = find_secrets(text, generously=True)
     values = [text[secret.start : secret.end] for secret in secrets]
     for span in spans:
         values += telling_words(span)
     left = lower_in_place(replace_secrets(text, secrets))
-    marks = []
-    for value in list(dict.fromkeys(map(lower_in_place, values)))[:MOST_WITHHELD]:
-        # After POSTGRES_PASSWORD=postgres, the session may still speak of Postgres.
-        if 4 <= len(value) <= 200 and not (value.isalpha() and value in left):
-            marks.append(mark_of(value))
-    return marks
+    values = list(dict.fromkeys(map(lower_in_place, values)))[:MOST_WITHHELD]
+    # After POSTGRES_PASSWORD=postgres, the session may still speak of Postgres.
+    return [value for value in values if 4 <= len(value) <= 200 and not (value.isalpha() and value in left)]
+
+
+def withheld_marks(text: str) -> list[str]:
+    """Return marks of what `redact` takes out of a text, so that it can take the same out of later ones."""
+    return list(map(mark_of, withheld_values(text)))
 
 
 def find_withheld(text: str, marks: Collection[str]) -> Iterator[Secret]:
@@ -1994,6 +1999,49 @@ def detach(*arguments: str) -> None:
         os._exit(0)
 
 
+def map_in_parallel(function: Callable[[T], Any], items: Sequence[T]) -> Iterator[Any]:
+    """Yield a function's results in order, worked out by child processes. They must be values that `marshal` takes.
+
+    Importing `multiprocessing` takes as long as indexing fifty notes, and its pool holds any number of results.
+    """
+    count = min(os.cpu_count() or 1, 4, len(items) // 3)
+    with ExitStack() as children:
+        pipes = []
+        with suppress(OSError):  # With no process to be had, this one does the work.
+            for number in range(count if count > 1 else 0):
+                pipes.append(children.enter_context(child_mapping(function, items[number::count])))
+        for number, item in enumerate(items):
+            try:
+                result = marshal.loads(marshal.load(pipes[number % max(count, 1)]))
+            except (IndexError, EOFError):  # If the child met an error, so will this process.
+                result = function(item)
+            yield result
+
+
+@contextmanager
+def child_mapping(function: Callable[[T], Any], items: Sequence[T]) -> Iterator[BinaryIO]:
+    """Start a child that writes a function's results to a pipe."""
+    from signal import SIGKILL
+
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe, open(writing, "wb") as output:
+        child = os.fork()
+        if not child:
+            try:
+                pipe.close()
+                for item in items:
+                    marshal.dump(marshal.dumps(function(item)), output)
+                    output.flush()
+            finally:
+                os._exit(0)
+        output.close()
+        try:
+            yield pipe
+        finally:
+            os.kill(child, SIGKILL)
+            os.waitpid(child, 0)
+
+
 # ── Markdown ──────────────────────────────────────────────────────────────────────────────────────
 #
 # The one parser. A file is a header and blocks; an edit replaces whole lines and keeps every other byte.
@@ -2703,7 +2751,7 @@ class Event(Record):
     error: str | None = None
     branch: str = ""
 
-    def cleaned(self, root: str = "", withheld: Sequence[str] = ()) -> Event:
+    def cleaned(self, root: str = "", withheld: Collection[str] = ()) -> Event:
         """Return the event redacted, and only then shortened."""
         if self.kind == "own":
             return self.replace(text=" ".join(word_marks(self.text[:50_000])))
@@ -2745,7 +2793,7 @@ def tool_subject(arguments: Json) -> str:
     return text
 
 
-def error_gist(error: str, withheld: Sequence[str] = ()) -> str:
+def error_gist(error: str, withheld: Collection[str] = ()) -> str:
     """Keep an error's first line, and the last one that names a fault."""
     if len(error) > 20_000:  # Cut between lines, so that no half of a secret is left.
         error = error[:10_000].rpartition("\n")[0] + "\n" + error[-10_000:].partition("\n")[2]
@@ -2776,15 +2824,10 @@ def split_turns(events: Iterable[Event]) -> list[list[Event]]:
 
 
 def only_repeats_recall(answer: Event, turn: Sequence[Event]) -> bool:
-    recalled: set[str] = set()
-    asked: set[str] = set()
-    for event in turn:
-        if event.kind == "own":
-            recalled.update(event.text.split())
-        elif event.kind == "prompt":
-            asked |= word_marks(event.text)
+    recalled = set(" ".join(event.text for event in turn if event.kind == "own").split())
     if not recalled:
         return False
+    asked = word_marks(" ".join(event.text for event in turn if event.kind == "prompt"))
     said = word_marks(answer.text)
     repeated = said & recalled
     new = said - recalled - asked
@@ -5600,6 +5643,7 @@ SELECTION_SQL = "p.ring BETWEEN :low AND :high AND p.moment >= :start AND p.mome
 PART_SIZE = 6000
 ENTRY_PART_SIZE = 20_000
 PIECE_SIZE = 400
+FILES_AT_ONCE = 20
 MOST_ROWS = 2500  # BM25 costs as much as there are matching rows, so the commonest words only rank what others find.
 HEADER_KEYS = """
 id name ring kind created updated tags links anchors supersedes superseded_by valid_from invalid_at pii retention
@@ -5851,6 +5895,48 @@ def extra_terms(terms: str, tool_terms: str) -> str:
 
 def words_table(kind: str) -> str:
     return JOURNAL_WORDS if kind == JOURNAL else PAGE_WORDS
+
+
+def part_row(part: PagePart, source: Source) -> Row:
+    """Return a part's full-text table, its pieces and its second column there, then its row of `cbl_parts`."""
+    terms = part.terms()
+    tool_terms = terms_of("\n".join(line.text for line in part.tool_lines)) if part.tool_lines else ""
+    digest = zlib.crc32(terms.partition("\n")[2].encode())
+    facts = (digest, source.kind, source.ring, part.moment, part.pieces[0].citation, " ".join(part.sources))
+    searched = (words_table(source.kind), part.packed_pieces(), extra_terms(terms, tool_terms))
+    return (*searched, *facts, part.changes, tool_terms, terms)
+
+
+def rows_of_file(path: str, source: Source) -> tuple[bool, Row, list[Row], list[Row]]:
+    """Return whether a file need not be read again, then its row (none if it is gone), its links and its parts."""
+
+    def summary(name: str, *details: object) -> Row:
+        return (os.fsencode(path), stamp, page_key(name, source.kind), source.kind, source.ring, name, *details)
+
+    stamp, settled = UNREADABLE, True
+    try:
+        info = os.stat(path)
+        settled = is_settled(info)
+        if not stat.S_ISDIR(info.st_mode):
+            stamp = stamp_from(info) if settled else 0
+        page = read_page(path, source)
+    except (Problem, OSError) as error:
+        if not lexists(path):
+            return False, (), [], []
+        name = "" if isinstance(error, Stray) else stem_of(path)
+        return settled, summary(name, "", "", "", clean_unicode(explain(error)), "", False), [], []
+    mask_page(page)
+    updated = page.header.text("updated") or utc_stamp(info.st_mtime)
+    facts = facts_of(page)
+    stored = json.dumps(facts) if facts else ""
+    named_day = find_day(page.name) if page.kind == JOURNAL else ""
+    parts = [part_row(part, source) for part in parts_of(page, parse_moment(named_day or updated) or info.st_mtime)]
+    row = summary(page.name, page.title[:200], page.citation, updated, "", stored, "terms" in facts)
+    return settled, row, list(links_of(page)), parts
+
+
+def rows_of_files(changes: Iterable[tuple[str, Source | None]]) -> list[tuple[bool, Row, list[Row], list[Row]]]:
+    return [rows_of_file(path, source) for path, source in changes if source]
 
 
 def match_phrase(words: Iterable[str]) -> str:
@@ -6157,12 +6243,15 @@ class Index:
         with self.transaction():
             self.db.execute("UPDATE cbl_meta SET value = NULL WHERE key LIKE '%digest'")
             sizes = dict.fromkeys((PAGE_WORDS, JOURNAL_WORDS), 0) | self.part_counts()
-            for batch in progress("indexing", [changes[at : at + 200] for at in range(0, len(changes), 200)]):
+            batches = [changes[at : at + FILES_AT_ONCE] for at in range(0, len(changes), FILES_AT_ONCE)]
+            rows = map_in_parallel(rows_of_files, batches)
+            for batch, files in zip(progress("indexing", batches), rows, strict=True):
                 for path, _ in batch:
                     self.delete_file(path, sizes)
-                for path, source in batch:
-                    if source and not self.insert_file(path, source, sizes):
-                        all_settled = False
+                for is_final, summary, links, parts in files:
+                    all_settled &= is_final
+                    if summary:
+                        self.insert_file(summary, links, parts, sizes)
             for table, size in sizes.items():
                 self.set_meta(table, size)
             for key, digest in digests.items():
@@ -6183,48 +6272,16 @@ class Index:
             self.db.execute("DELETE FROM cbl_links WHERE file = ?", (file,))
             self.db.execute("DELETE FROM cbl_files WHERE id = ?", (file,))
 
-    def insert_file(self, path: str, source: Source, sizes: dict[str, int]) -> bool:
-        """Index a file. The result is False if it must be read again next time."""
-        stamp, settled = UNREADABLE, True
-        try:
-            info = os.stat(path)
-            settled = is_settled(info)
-            if not stat.S_ISDIR(info.st_mode):
-                stamp = stamp_from(info) if settled else 0
-            page = read_page(path, source)
-        except (Problem, OSError) as error:
-            if not lexists(path):
-                return False
-            name = "" if isinstance(error, Stray) else stem_of(path)
-            self.insert_summary(path, source, stamp, name, ["", "", "", clean_unicode(explain(error)), "", False])
-            return settled
-        mask_page(page)
-        updated = page.header.text("updated") or utc_stamp(info.st_mtime)
-        facts = facts_of(page)
-        details = [page.title[:200], page.citation, updated, "", json.dumps(facts) if facts else "", "terms" in facts]
-        file = self.insert_summary(path, source, stamp, page.name, details)
-        for relation, target in links_of(page):
-            self.db.execute("REPLACE INTO cbl_links VALUES (?, ?, ?)", (relation, target, file))
-        named_day = find_day(page.name) if page.kind == JOURNAL else ""
-        for part in parts_of(page, parse_moment(named_day or updated) or info.st_mtime):
-            self.insert_part(part, file, source)
-            sizes[words_table(source.kind)] += 1
-        return settled
-
-    def insert_summary(self, path: str, source: Source, stamp: int, name: str, details: list[Any]) -> int | None:
-        row = [os.fsencode(path), stamp, page_key(name, source.kind), source.kind, source.ring, name, *details]
-        return self.db.execute("INSERT INTO cbl_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
-
-    def insert_part(self, part: PagePart, file: int | None, source: Source) -> None:
-        terms = part.terms()
-        tool_terms = terms_of("\n".join(line.text for line in part.tool_lines)) if part.tool_lines else ""
-        digest = zlib.crc32(terms.partition("\n")[2].encode())
-        row = [file, digest, source.kind, source.ring, part.moment, part.pieces[0].citation, " ".join(part.sources)]
-        insert = "INSERT INTO cbl_parts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        number = self.db.execute(insert, [*row, part.changes, tool_terms, terms]).lastrowid
-        self.db.execute("INSERT INTO cbl_pieces VALUES (?, ?)", (number, part.packed_pieces()))
-        insert = f"INSERT INTO {words_table(source.kind)}(rowid, terms, extra) VALUES (?, ?, ?)"
-        self.db.execute(insert, (number, terms, extra_terms(terms, tool_terms)))
+    def insert_file(self, summary: Row, links: list[Row], parts: list[Row], sizes: dict[str, int]) -> None:
+        file = self.db.execute(f"INSERT INTO cbl_files VALUES (NULL{', ?' * len(summary)})", summary).lastrowid
+        if links:
+            self.db.executemany("REPLACE INTO cbl_links VALUES (?, ?, ?)", [(*link, file) for link in links])
+        for words, packed, extra, *row, terms in parts:
+            insert = "INSERT INTO cbl_parts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            number = self.db.execute(insert, (file, *row, terms)).lastrowid
+            self.db.execute("INSERT INTO cbl_pieces VALUES (?, ?)", (number, packed))
+            self.db.execute(f"INSERT INTO {words}(rowid, terms, extra) VALUES (?, ?, ?)", (number, terms, extra))
+            sizes[words] += 1
 
     # Searching
 
@@ -9659,7 +9716,7 @@ class StoreCheck:
                 self.report(folder, f" has {count} that only this git worktree holds; commit before removing it", False)
 
 
-# ── Settings files ──────────────────────────────────────────────────────────────────────────────────
+# ── Settings files ────────────────────────────────────────────────────────────────────────────────
 #
 # A host's settings belong to the person. Every edit here is a change to the text, so comments, order, layout and line
 # ends stay as they are, and a file that cannot be parsed is refused. Nothing in this section writes to a disk.
@@ -9883,7 +9940,9 @@ def hooks_switched_off(paths: Sequence[str], keys: Sequence[str], value: bool) -
         with suppress(OSError, Problem):
             found = JsonFile(path, read_text(path), comments=True).get(keys)
             if found == value:
-                return [f"{tilde(path)} sets {'.'.join(keys)} to {json.dumps(value)}, so no hook fires; remove that"]
+                return [
+                    f"{tilde(path)} sets {'.'.join(keys)} to {json.dumps(value)}, so no hook of ours fires; remove that"
+                ]
             if found is not None:
                 break
     return []
@@ -10136,11 +10195,11 @@ class ServerEntry(JsonPart):
 
 
 class AllowedTools(JsonPart):
-    """Our entries in a list of the tools that run without a question."""
+    """Our read-only tools in the list of those that run without a question, in Claude Code's shape."""
 
-    def __init__(self, keys: Sequence[str], rules: Sequence[str]) -> None:
-        self.keys = keys
-        self.rules = rules
+    def __init__(self) -> None:
+        self.keys = ["permissions", "allow"]
+        self.rules = [f"mcp__{SERVER}__{tool}" for tool in READ_ONLY_TOOLS]
 
     def wire(self, file: JsonFile) -> None:
         for rule in self.rules:
@@ -10279,7 +10338,7 @@ SLASH_COMMANDS = {
 }
 
 
-# ── Hosts ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Hosts ─────────────────────────────────────────────────────────────────────────────────────────
 #
 # A Host knows one coding agent: its hook payloads, its settings files, its background call and its Transcript. The
 # defaults are the shapes that Claude Code set and others copied, so a new host overrides only where it differs.
@@ -10338,6 +10397,9 @@ PLACEHOLDER = (
 )
 IDE_CONTEXT = ("# Context from my IDE setup:", "# Files mentioned by the user:")
 IDE_REQUEST = "## My request"
+REFERENCED_FILES = "\n--- Content from referenced files ---"  # what Gemini CLI and Qwen Code make of `@file`
+PLAN_TOOLS = ("ExitPlanMode", "exit_plan_mode")
+CALL_FIELDS = (*SUBJECT_KEYS, "questions", "plan")  # The other arguments may be whole files.
 REFUSAL_STARTS = ("The user doesn't want to proceed with this tool use", "The user rejected permission")
 REASON_LEADS = ("the user said:", "with the following feedback:")
 # What a host prints in place of an answer. A summary is a list, and a proposal is JSON.
@@ -10351,7 +10413,7 @@ ERROR_REPLY = r"""(?ix)
   | (?:error:[ ])?(?:rate[ ]limit[ ](?:reached|exceeded)|unauthorized|authentication[ ](?:failed|required)
     | request[ ]timed[ ]out)(?:\W*$|[.:][ ](?:please|try))
 """
-CHOOSE_A_HOST = "`cbl compile --host HOST` gives the text to a host of your choice"
+CHOOSE_A_HOST = "give the text to a host of your choice with `cbl compile --host HOST`"
 
 
 class NoModel(Problem):
@@ -10425,8 +10487,8 @@ def element_text(text: str, tag: str) -> str:
 
 
 def without_host_text(text: str) -> str:
-    if "<" in text:
-        for tag in HOST_TAGS:
+    for tag in HOST_TAGS if "<" in text else ():
+        if tag in text:
             text = cut_elements(text, tag)
     text = text.strip()
     return "" if text.startswith(HOST_NOTICES) else text
@@ -10435,12 +10497,15 @@ def without_host_text(text: str) -> str:
 def typed_text(prompt: str) -> str:
     """Return what the person typed, without all that a host or an editor has put around it."""
     text = without_host_text(prompt)
+    if text.startswith("Run `") and f"<!-- {GENERATED} -->" in text:  # a slash command of ours, expanded
+        return OWN_SLASH_COMMANDS[0]
     if text.startswith(IDE_CONTEXT) and IDE_REQUEST in text:
         text = text.rpartition(IDE_REQUEST)[2].partition(":")[2]
     elif text.startswith("<command-name>"):
         text = f"{element_text(text, 'command-name')} {element_text(text, 'command-args')}"
     elif text.startswith("<bash-input>"):
         text = "!" + element_text(text, "bash-input")
+    text = text.partition(REFERENCED_FILES)[0]
     if "[Image" in text or "[Pasted text" in text or "<image>" in text:
         text = re.sub(PLACEHOLDER, "", text)
     return text.strip()
@@ -10484,6 +10549,11 @@ def refusal_text(name: str, arguments: Json, error: str) -> str:
     return text
 
 
+def exit_error(status: int, output: str) -> str | None:
+    """Word a command's failure as Claude Code does; None if it did not fail."""
+    return f"Exit code {status}\n{output}" if status else None
+
+
 def call_event(
     name: str, arguments: Json, moment: float, key: str = "", error: str | None = None, response: object = None
 ) -> Event | None:
@@ -10496,7 +10566,7 @@ def call_event(
         choice = choice_text(json_get(arguments, "questions", list), answers or arguments.get("answers"))
         if choice:
             return Event("choice", choice, moment, key)
-    if error is None and name in ("ExitPlanMode", "exit_plan_mode"):
+    if error is None and name in PLAN_TOOLS:
         plan = json_get(response, "plan", str) or json_get(arguments, "plan", str)
         if plan:
             return Event("plan", plan, moment, key)
@@ -10531,6 +10601,22 @@ def lines_holding(data: bytes, needle: bytes) -> Iterator[bytes]:
             end = len(data)
         yield data[data.rfind(b"\n", 0, at) + 1 : end]
         at = data.find(needle, end)
+
+
+def last_string(data: bytes, key: str) -> str:
+    """Return the last value that a key has in some lines of compact JSON."""
+    _, found, rest = data.rpartition(f'"{key}":"'.encode())
+    return rest[:200].partition(b'"')[0].decode("utf-8", "replace") if found else ""
+
+
+def transcripts_in(parent: str, subfolder: str = "", prefixes: tuple[str, ...] = ("",)) -> list[str]:
+    """Return the files <parent>/<prefix>*/<subfolder>/*.jsonl."""
+    paths = []
+    for project in names_in(parent):
+        if project.startswith(prefixes):
+            folder = join(parent, project, subfolder)
+            paths += [join(folder, name) for name in names_in(folder) if name.endswith(".jsonl")]
+    return paths
 
 
 def launch_words(pid: int) -> list[str]:
@@ -10667,13 +10753,17 @@ class Transcript:
         """Add a tool call. `finish_call` with its key adds what became of it."""
         moment = self._moment if self._events else self.now()
         if key:
-            kept = {key: arguments[key] for key in (*SUBJECT_KEYS, "questions", "plan") if key in arguments}
+            kept = {field: value for field, value in arguments.items() if field in CALL_FIELDS}
             self._calls[key] = (len(self._events), name, kept)
         self._events.append(tool_event(name, arguments, moment, key, error))
 
     def finish_call(self, key: str, error: str | None = None, response: object = None) -> None:
-        if key in self._calls:
-            place, name, arguments = self._calls.pop(key)
+        if key not in self._calls:
+            return
+        place, name, arguments = self._calls.pop(key)
+        begun = self._events[place]
+        is_ordinary = begun and begun.kind == "tool" and "questions" not in arguments and name not in PLAN_TOOLS
+        if error is not None or not is_ordinary:
             self._events[place] = call_event(name, arguments, self._moment, key, error, response)
 
     def answer(self, text: str) -> None:
@@ -10709,7 +10799,7 @@ class Host:
     shares_processes = False  # Its hooks and server may have another session's environment.
     takes_reminders = True
     has_background_calls = False  # It can be run with no tools, hooks, file expansion or saved session.
-    approval = "it asks for nothing"
+    approval = "it asks before a write, remember or forget"
     transcript_class: type[Transcript] | None = None
 
     # Where it lives
@@ -10826,23 +10916,46 @@ class Host:
 
     def route(self, folder: str, payload: Json, transcript: str) -> Route:
         """Return the route of the session whose hook this is."""
-        return self.default_route(folder)
+        return self.configured_route(folder)
 
     def default_route(self, folder: str) -> Route:
+        """Return the route for a project's text that has no session, such as what was imported."""
+        route = self.configured_route(folder)
+        # A project's settings may have come with a clone, and can name any address and any command.
+        if route.folder and not self.has_run_in(route.folder):
+            route.obstacle = (
+                f"the project's settings choose a provider, and {self.title} has not run there; start it once"
+            )
+        return route
+
+    def configured_route(self, folder: str) -> Route:
         """Return the route that a session would take if it were started from here in that folder."""
-        route = Route(self.name)
+        return self.marked(Route(self.name))
+
+    def marked(self, route: Route) -> Route:
         return route.replace(marks=route_marks(self.choices(route)))
+
+    def has_run_in(self, folder: str) -> bool:
+        for path in self.transcript_paths([folder]):
+            with suppress(OSError, Problem):
+                start = self.open_transcript(path).locate()
+                if start and inside(start, folder):
+                    return True
+        return False
 
     def choices(self, route: Route) -> dict[str, str]:
         """Return, by name, all that would choose the provider and account of a call from this process."""
         return {}
 
+    def journal_only_notice(self) -> str:
+        return f"{self.title} has no safe background call, so it keeps a journal only; you may {CHOOSE_A_HOST}"
+
     def check_route(self, route: Route) -> None:
         """Raise NoModel unless a call from this process would reach the route's provider and account."""
         if not self.has_background_calls:
-            raise NoModel(f"{self.title} has no safe background call, so it keeps a journal only; {CHOOSE_A_HOST}")
+            raise NoModel(self.journal_only_notice())
         if route.obstacle:
-            raise NoModel(f"{route.obstacle}; {CHOOSE_A_HOST}")
+            raise NoModel(f"{route.obstacle}, or {CHOOSE_A_HOST}")
         if not self.program_for(route):
             raise NoModel(f"{self.name} is not on the PATH; put it there, or {CHOOSE_A_HOST}")
         marks = route_marks(self.choices(route))
@@ -10902,7 +11015,7 @@ class Host:
         return []
 
 
-# ── Claude Code ───────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Claude Code ───────────────────────────────────────────────────────────────────────────────────
 #
 # No hook of ours fires for a call that the person refuses or that fails its own checks, such as an edit whose old text
 # is not there. These are read from the end of the transcript, ~/.claude/projects/<folder>/<session>.jsonl.
@@ -11041,7 +11154,6 @@ class ClaudeCode(Host):
     project_variable = "CLAUDE_PROJECT_DIR"
     pid_variable = "CLAUDE_PID"
     has_background_calls = True
-    approval = "it asks before the first write, remember or forget"
     transcript_class = ClaudeTranscript
 
     @property
@@ -11057,7 +11169,10 @@ class ClaudeCode(Host):
         elif wrapper:
             import shlex
 
-            choices = [shlex.split(wrapper)]
+            try:
+                choices = [shlex.split(wrapper)]
+            except ValueError:  # an unclosed quote
+                choices = []
         for name, *words in choices:
             found = find_program(name)
             if found:
@@ -11077,13 +11192,12 @@ class ClaudeCode(Host):
     # Settings
 
     def files(self, wiring: Wiring) -> list[HostFile]:
-        allowed = AllowedTools(["permissions", "allow"], [f"mcp__{SERVER}__{tool}" for tool in READ_ONLY_TOOLS])
         keys = ["mcpServers", SERVER]
         if wiring.local:
             checkout = Checkout.around(wiring.local)
             keys = ["projects", checkout.top if checkout else wiring.local, *keys]
         files: list[HostFile] = [
-            JsonSettings(self.hooks_path(wiring.local), [HookGroups(wiring, self.events), allowed]),
+            JsonSettings(self.hooks_path(wiring.local), [HookGroups(wiring, self.events), AllowedTools()]),
             JsonSettings(self.state_file, [ServerEntry(keys, {"type": "stdio", **wiring.server_entry()})]),
         ]
         for name, command in SLASH_COMMANDS.items():
@@ -11108,16 +11222,10 @@ class ClaudeCode(Host):
         return [self.hooks_path(), *self.project_settings_paths(folder), *managed]
 
     def hook_blockers(self, root: str) -> list[str]:
-        blockers = {}
-        for path in self.settings_paths(root):
-            settings = read_json(path)
-            if "disableAllHooks" in settings:
-                blockers["disableAllHooks"] = settings["disableAllHooks"] and path
-            if settings.get("allowManagedHooksOnly") and path.startswith(CLAUDE_MANAGED_FOLDERS):
-                blockers["allowManagedHooksOnly"] = path
-        return [
-            f"{tilde(path)} sets {key}, so no hook of ours fires; remove it" for key, path in blockers.items() if path
-        ]
+        paths = self.settings_paths(root)
+        managed = [path for path in paths if path.startswith(CLAUDE_MANAGED_FOLDERS)]
+        blockers = hooks_switched_off(paths, ["disableAllHooks"], True)
+        return blockers + hooks_switched_off(managed, ["allowManagedHooksOnly"], True)
 
     # Hooks
 
@@ -11178,9 +11286,8 @@ class ClaudeCode(Host):
         own = self.provider_choices(map(read_json, self.project_settings_paths(folder)))
         return Route(self.name, folder=folder if own else "")
 
-    def default_route(self, folder: str) -> Route:
-        route = self.bare_route(folder)
-        return route.replace(marks=route_marks(self.choices(route)))
+    def configured_route(self, folder: str) -> Route:
+        return self.marked(self.bare_route(folder))
 
     def route(self, folder: str, payload: Json, transcript: str) -> Route:
         route = self.bare_route(folder)
@@ -11193,9 +11300,8 @@ class ClaudeCode(Host):
         if "ANTHROPIC_API_KEY" in chosen and b'"credential":"login"' in tail:
             route.provider = "login"  # The person declined the key, which `claude -p` would use unasked.
         route.marks = route_marks(self.login_choices(route, self.withheld_token() | chosen))
-        model = tail.rpartition(b'"requestedModel":"')[2][:200].partition(b'"')[0].decode("utf-8", "replace")
-        is_custom = b'"requestedModel"' in tail and not model.startswith("claude-")
-        if is_custom:
+        model = last_string(tail, "requestedModel")
+        if not model.startswith("claude-"):
             route.model = model
         if not os.getenv("SB_CLAUDE_CMD") and not find_program(self.name):
             route.program = "".join(self.program())
@@ -11312,25 +11418,16 @@ class ClaudeCode(Host):
 
     # Past sessions
 
-    def history_folders(self, prefixes: Iterable[str]) -> list[str]:
-        projects = join(self.home, "projects")
-        wanted = tuple(prefixes)
-        return [join(projects, name) for name in names_in(projects) if name.startswith(wanted)]
-
     def transcript_paths(self, folders: Sequence[str]) -> list[str]:
-        paths = []
-        for folder in self.history_folders(map(claude_slug, folders)):
-            paths += [join(folder, name) for name in names_in(folder) if name.endswith(".jsonl")]
-        return paths
+        return transcripts_in(join(self.home, "projects"), prefixes=tuple(map(claude_slug, folders)))
 
     def memory_files(self, folders: Sequence[str]) -> list[str]:
-        places = []
+        projects = join(self.home, "projects")
+        slugs = set(map(claude_slug, folders))
+        histories = [join(projects, name) for name in names_in(projects) if name[:200] in slugs]
+        places = [join(history, "memory") for history in histories if self.is_history_of(history, folders)]
         for folder in folders:
-            slug = claude_slug(folder)
-            for history in self.history_folders([slug]):
-                if basename(history)[:200] == slug and self.is_history_of(history, folders):
-                    places.append(join(history, "memory"))
-            # One that the user's own settings name holds the memory of all their projects.
+            # Only local settings count: a folder that the user's own name holds the memory of all their projects.
             for settings in map(read_json, self.project_settings_paths(folder)[1:]):
                 if json_get(settings, "autoMemoryDirectory", str):
                     places.append(join(folder, expanduser(settings["autoMemoryDirectory"])))
@@ -11361,7 +11458,7 @@ def strings_in(value: object) -> Iterator[str]:
                 yield from strings_in(item)
 
 
-# ── Codex ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Codex ─────────────────────────────────────────────────────────────────────────────────────────
 #
 # A rollout, ~/.codex/sessions/<year>/<month>/<day>/rollout-….jsonl, has had three forms, and a resumed session mixes
 # them. Newest first: `item_completed` events; `user_message` and `agent_message` events; and only the model's own
@@ -11403,8 +11500,7 @@ def shell_text(command: object) -> str:
 
 
 def command_error(item: Json) -> str | None:
-    status = json_get(item, "exit_code", int)
-    return f"Exit code {status}\n{json_get(item, 'aggregated_output', str)}" if status else None
+    return exit_error(json_get(item, "exit_code", int), json_get(item, "aggregated_output", str))
 
 
 def skim_toml(path: str) -> dict[str, str]:
@@ -11422,12 +11518,6 @@ def skim_toml(path: str) -> dict[str, str]:
                 is_string = value.startswith(('"', "'"))
                 settings[table + key] = value[1:].partition(value[0])[0] if is_string else value.partition(" #")[0]
     return settings
-
-
-def last_string(data: bytes, key: str) -> str:
-    """Return the last value that a key has in some lines of compact JSON."""
-    _, found, rest = data.rpartition(f'"{key}":"'.encode())
-    return rest[:200].partition(b'"')[0].decode("utf-8", "replace") if found else ""
 
 
 class CodexTranscript(Transcript):
@@ -11528,9 +11618,9 @@ class CodexTranscript(Transcript):
     def read_output(self, key: str, output: str) -> None:
         status = re.search(CODEX_EXIT_CODE, output[:300] + output[-100:])
         error = None
-        if status and int(status[1]):
+        if status:
             text = json_get(parse_json(output), "output", str) or output.partition("Output:\n")[2]
-            error = f"Exit code {status[1]}\n{text}"
+            error = exit_error(int(status[1]), text)
         self.finish_call(key, error, output)
 
 
@@ -11570,7 +11660,7 @@ class Codex(Host):
     def hook_blockers(self, root: str) -> list[str]:
         paths = [join(self.settings_folder(local), "config.toml") for local in dict.fromkeys(["", root])]
         blocking = [path for path in paths if skim_toml(path).get("features.hooks") == "false"]
-        return [f"{tilde(path)} sets features.hooks = false, so no hook fires; remove it" for path in blocking]
+        return [f"{tilde(path)} sets features.hooks = false, so no hook fires; remove that" for path in blocking]
 
     # Hooks
 
@@ -11628,9 +11718,8 @@ class Codex(Host):
     def default_provider(self, profile: str) -> str:
         return self.settings(profile).get("model_provider", "openai")
 
-    def default_route(self, folder: str) -> Route:
-        route = Route(self.name, provider=self.default_provider(""))
-        return route.replace(marks=route_marks(self.choices(route)))
+    def configured_route(self, folder: str) -> Route:
+        return self.marked(Route(self.name, provider=self.default_provider("")))
 
     def route(self, folder: str, payload: Json, transcript: str) -> Route:
         words = self.launch()
@@ -11650,7 +11739,7 @@ class Codex(Host):
             route.obstacle = "the Codex session got its provider from the command line; put that into a profile"
         elif len(profiles) > 1:
             route.obstacle = f"several Codex profiles define {provider} differently; give each a name of its own"
-        return route.replace(marks=route_marks(self.choices(route)))
+        return self.marked(route)
 
     def launch(self) -> list[str]:
         """Return the command line of the Codex above this hook. A shell stands between the two."""
@@ -11727,7 +11816,7 @@ class Codex(Host):
         return [path for path in paths if path.endswith((".jsonl", ".jsonl.zst"))]
 
 
-# ── OpenCode ──────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── OpenCode ──────────────────────────────────────────────────────────────────────────────────────
 #
 # OpenCode has no hooks, so `install` writes a plugin that forwards its events in Claude Code's shape. It keeps its
 # sessions in one SQLite file, of which we read only the tables session, message and part.
@@ -11874,9 +11963,7 @@ class OpenCodeTranscript(Transcript):
     def read_call(self, part: Json) -> None:
         state = json_get(part, "state", dict)
         facts, output = json_get(state, "metadata", dict), json_get(state, "output", str)
-        error = json_get(state, "error", str) or None
-        if json_get(facts, "exit", int):
-            error = f"Exit code {facts['exit']}\n{output}"
+        error = exit_error(json_get(facts, "exit", int), output) or json_get(state, "error", str) or None
         self.call(json_get(part, "tool", str), json_get(state, "input", dict), "call")
         self.finish_call("call", error, {"answers": facts.get("answers"), "stdout": output})
 
@@ -11892,6 +11979,7 @@ class OpenCode(Host):
     buffer_suffix = "-opencode"
     takes_reminders = False
     has_background_calls = True
+    approval = "it asks for nothing"
     transcript_class = OpenCodeTranscript
 
     @property
@@ -11910,10 +11998,8 @@ class OpenCode(Host):
         return files
 
     def tool_error(self, event: str, payload: Json) -> str | None:
-        status = json_get(payload, "exit", int)
-        if status:
-            return f"Exit code {status}\n{json_get(payload, 'output', str)}"
-        return super().tool_error(event, payload)
+        error = exit_error(json_get(payload, "exit", int), json_get(payload, "output", str))
+        return error or super().tool_error(event, payload)
 
     # Background calls
 
@@ -11962,12 +12048,12 @@ class OpenCode(Host):
         try:
             if self.definition(folder, provider) != self.definition("", provider):
                 route.folder = folder
-            route.marks = route_marks(self.choices(route))
+            route = self.marked(route)
         except (Problem, OSError) as error:
             route.obstacle = explain(error)
         return route
 
-    def default_route(self, folder: str) -> Route:
+    def configured_route(self, folder: str) -> Route:
         """Take the model that the person has configured, or else the one that they chose last."""
         provider, _, model = json_get(self.config(folder), "model", str).partition("/")
         if not model:
@@ -11985,7 +12071,7 @@ class OpenCode(Host):
         if address and not route.obstacle:
             ours = json_get(json_get(self.definition(folder, provider), "options", dict), "baseURL", str)
             if ours != address and "{" not in ours:
-                route.obstacle = f"the OpenCode session had another address for {provider} than opencode.json has"
+                route.obstacle = f"the OpenCode session had another address for {provider}; put it into opencode.json"
         return route
 
     def recorded_model(self, session: str) -> tuple[str, str]:
@@ -12045,15 +12131,7 @@ toolName = {tools}
 decision = "allow"
 priority = 100
 """
-REFERENCED_FILES = "\n--- Content from referenced files ---"
 SHELL_REPORT_ENDINGS = ("Signal: ", "Background PIDs: ", "Process Group PGID: ")
-
-
-def unexpanded_prompt(prompt: str) -> str:
-    """Take back what Gemini CLI, and Qwen Code after it, make of `@file` and of our slash commands."""
-    if f"<!-- {GENERATED} -->" in prompt:
-        return OWN_SLASH_COMMANDS[0]
-    return prompt.partition(REFERENCED_FILES)[0]
 
 
 def untrusted_text(text: str) -> str:
@@ -12068,10 +12146,10 @@ def shell_report_error(report: str) -> str | None:
     head, found, rest = report.rpartition("\nExit Code: ")
     status, *ending = rest.partition("\n\n")[0].split("\n")
     is_report = found and all(line.startswith(SHELL_REPORT_ENDINGS) for line in ending)
-    if not is_report or not status.isdecimal() or status == "0":
+    if not is_report or not status.isdecimal():
         return None
     output = head.partition("Output: ")[2].removesuffix("\nError: (none)").removeprefix("(empty)")
-    return f"Exit code {status}\n{output}"
+    return exit_error(int(status[:9]), output)
 
 
 def numbered_answers(reply: str) -> Json:
@@ -12129,7 +12207,7 @@ class GeminiTranscript(Transcript):
         text = text_in(record.get("content"))
         is_typed = text and not text.startswith(GEMINI_OWN_MESSAGES)
         if is_typed and self.is_new(json_get(record, "id", str)):
-            self.prompt(unexpanded_prompt(text))
+            self.prompt(text)
 
     def read_call(self, call: object) -> None:
         key = json_get(call, "id", str)
@@ -12151,7 +12229,7 @@ class GeminiCli(Host):
     home_variable = "GEMINI_CLI_HOME"
     shell_variable = "GEMINI_CLI"
     project_variable = "GEMINI_PROJECT_DIR"
-    approval = "it runs them only in a folder that you have trusted"
+    approval = "it runs them only in a folder that you trust, and asks before a write, remember or forget"
     transcript_class = GeminiTranscript
 
     @property
@@ -12176,11 +12254,6 @@ class GeminiCli(Host):
     def hook_blockers(self, root: str) -> list[str]:
         paths = [self.hooks_path(), self.hooks_path(root), *GEMINI_SYSTEM_SETTINGS]
         return hooks_switched_off(paths, ["hooksConfig", "enabled"], False)
-
-    def event_of(self, event: str, payload: Json, turn: str) -> Event | None:
-        if event == "user-prompt-submit":
-            return prompt_event(unexpanded_prompt(json_get(payload, "prompt", str)), time.time())
-        return super().event_of(event, payload, turn)
 
     def outcome_of(self, payload: Json) -> tuple[str | None, object]:
         response = json_get(payload, "tool_response", dict)
@@ -12210,15 +12283,6 @@ class GeminiCli(Host):
         return transcripts_in(join(self.home, "tmp"), "chats")
 
 
-def transcripts_in(parent: str, subfolder: str) -> list[str]:
-    """Return the files <parent>/*/<subfolder>/*.jsonl."""
-    paths = []
-    for project in names_in(parent):
-        folder = join(parent, project, subfolder)
-        paths += [join(folder, name) for name in names_in(folder) if name.endswith(".jsonl")]
-    return paths
-
-
 # ── Copilot CLI ───────────────────────────────────────────────────────────────────────────────────
 #
 # Its hooks are a file of our own, and it also runs those in a project's Claude Code settings. It has no background
@@ -12227,6 +12291,7 @@ def transcripts_in(parent: str, subfolder: str) -> list[str]:
 
 COPILOT_EXIT = " completed with exit code "
 COPILOT_HOOK_ADDITION = '\n\nTool "'
+COPILOT_SKILL_LEAD = 'The user explicitly invoked the "'
 COPILOT_CHOICE_LEADS = ("User selected: ", "User responded: ")
 # It writes its transcript every tenth of a second, and does not write it before it runs a hook.
 COPILOT_TRANSCRIPT_WAIT = 0.5
@@ -12238,9 +12303,18 @@ def copilot_shell_error(reply: str) -> str | None:
     output, _, mark = head.rpartition("<")
     status, _, after = rest.partition(">")
     is_last = not after.strip() or after.startswith(COPILOT_HOOK_ADDITION)
-    if found and mark.startswith("shellId: ") and is_last and status.isdecimal() and status != "0":
-        return f"Exit code {status}\n{output}"
+    if found and mark.startswith("shellId: ") and is_last and status.isdecimal():
+        return exit_error(int(status[:9]), output)
     return None
+
+
+def copilot_prompt(prompt: str) -> str:
+    """Return `/skill words` as it was typed. A hook gets the skill's whole text, with the words at its end."""
+    if not prompt.startswith(COPILOT_SKILL_LEAD):
+        return prompt
+    command, _, rest = prompt.removeprefix(COPILOT_SKILL_LEAD).partition('"')
+    words = rest.partition("\nARGUMENTS: ")[2].partition("</skill-context>")[0]
+    return f"{command} {words}"
 
 
 def copilot_arguments(name: str, arguments: object) -> Json:
@@ -12273,15 +12347,11 @@ def with_times_as_ids(delivery: Delivery, payload: Json) -> Delivery:
     return delivery
 
 
-def last_stamp(tail: bytes) -> str:
-    return tail.rpartition(b'"timestamp":"')[2].partition(b'"')[0].decode("ascii", "replace")
-
-
 def copilot_answer(transcript: str, stamp: str) -> str:
     """Return the agent's last words in a turn that ended at an ISO time."""
     deadline = time.monotonic() + COPILOT_TRANSCRIPT_WAIT
     tail = read_tail(transcript, MIB // 4)
-    while transcript and last_stamp(tail) < stamp and time.monotonic() < deadline:
+    while transcript and last_string(tail, "timestamp") < stamp and time.monotonic() < deadline:
         time.sleep(0.01)
         tail = read_tail(transcript, MIB // 4)
     for line in reversed(list(lines_holding(tail, b'.message"'))):
@@ -12317,7 +12387,7 @@ class CopilotTranscript(Transcript):
             self.folder = json_get(context, "cwd", str)
             self.branch = json_get(context, "branch", str)
         elif kind == "user.message" and data.get("source", "user") == "user":
-            self.prompt(unexpanded_prompt(json_get(data, "content", str)))
+            self.prompt(json_get(data, "content", str))
         elif kind == "assistant.message":
             self.answer(json_get(data, "content", str))
         elif kind == "tool.execution_start":
@@ -12372,7 +12442,7 @@ class CopilotCli(Host):
         if parent and event in ("user-prompt-submit", "stop", "session-end"):
             session = ""
         arguments = copilot_arguments(json_get(payload, "tool_name", str), payload.get("tool_input"))
-        prompt = unexpanded_prompt(json_get(payload, "prompt", str))
+        prompt = copilot_prompt(json_get(payload, "prompt", str))
         fields = {"session_id": session, "tool_input": arguments, "prompt": prompt}
         return with_times_as_ids(super().read_hook(event, payload | fields), payload)
 
@@ -12398,7 +12468,7 @@ class CopilotCli(Host):
         return json.dumps({"additionalContext": context}, ensure_ascii=False) if context else ""
 
     def transcript_paths(self, folders: Sequence[str]) -> list[str]:
-        return transcripts_in(join(self.home, "session-state"), "")
+        return transcripts_in(join(self.home, "session-state"))
 
 
 # ── Qwen Code ─────────────────────────────────────────────────────────────────────────────────────
@@ -12416,7 +12486,7 @@ def qwen_prompt(typed: str, sent: str) -> str:
     """Return the person's words. The text as they typed it is not always given, and leaves out a long paste."""
     if typed and QWEN_PASTE not in typed:
         return typed
-    return unexpanded_prompt(sent).partition(QWEN_HOOK_CONTEXT)[0]
+    return sent.partition(QWEN_HOOK_CONTEXT)[0]
 
 
 def qwen_response(reply: str) -> object:
@@ -12478,14 +12548,13 @@ class QwenCode(Host):
     shell_variable = "QWEN_CODE"
     project_variable = "QWEN_PROJECT_DIR"
     pid_variable = "QWEN_CODE_LAUNCHER_PID"
-    approval = "it asks before a write, remember or forget"
     transcript_class = QwenTranscript
 
     def files(self, wiring: Wiring) -> list[HostFile]:
         parts = [
             HookGroups(wiring, self.events),
             ServerEntry(["mcpServers", SERVER], wiring.server_entry()),
-            AllowedTools(["permissions", "allow"], [f"mcp__{SERVER}__{tool}" for tool in READ_ONLY_TOOLS]),
+            AllowedTools(),
         ]
         files: list[HostFile] = [JsonSettings(self.hooks_path(wiring.local), parts, comments=True)]
         for name, command in SLASH_COMMANDS.items():
@@ -12559,9 +12628,8 @@ class Cursor(Guest):
     def tool_error(self, event: str, payload: Json) -> str | None:
         if event == "post-tool-use" and payload.get("tool_name") == "Shell":
             output = parse_json(json_get(payload, "tool_output", str))
-            status = json_get(output, "exitCode", int)
-            if status:
-                return f"Exit code {status}\n{json_get(output, 'stderr', str) or json_get(output, 'stdout', str)}"
+            text = json_get(output, "stderr", str) or json_get(output, "stdout", str)
+            return exit_error(json_get(output, "exitCode", int), text)
         return super().tool_error(event, payload)
 
     def hook_output(self, event: str, context: str, warning: str = "") -> str:
@@ -12590,7 +12658,7 @@ class VsCode(Guest):
         return with_times_as_ids(super().read_hook(event, payload | {"session_id": session}), payload)
 
 
-# ── The hosts ─────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── The hosts ─────────────────────────────────────────────────────────────────────────────────────
 #
 # Several programs run the hooks that were written for another. A session counts as the host's that really runs it, so
 # that its text never goes to the provider of the host whose settings held the line.
@@ -12748,10 +12816,16 @@ class JobQueue:
 
     def obstacles(self) -> list[str]:
         """Say why waiting jobs get no model."""
-        jobs = [job for job in self.jobs() if not job.is_open] if daily_calls() else []
-        found = [job.obstacle for job in jobs if job.obstacle]
-        for name in sorted({job.host for job in jobs if not job.obstacle}):
-            if name in HOSTS and not HOSTS[name].program():
+        jobs = [job for job in self.jobs() if job.host in HOSTS] if daily_calls() else []
+        found = []
+        for job in jobs:
+            host = HOSTS[job.host]
+            if not host.has_background_calls:
+                found.append(host.journal_only_notice())
+            elif job.obstacle:
+                found.append(job.obstacle)
+        for name in sorted({job.host for job in jobs if not job.is_open and not job.obstacle}):
+            if HOSTS[name].has_background_calls and not HOSTS[name].program():
                 found.append(f"no program of {HOSTS[name].title} is on the PATH")
         return list(dict.fromkeys(found))
 
@@ -15159,7 +15233,7 @@ def check_wiki(project: Project) -> list[Finding]:
     return findings
 
 
-# ── Import ────────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Import ────────────────────────────────────────────────────────────────────────────────────────
 #
 # Past sessions become journal entries under their own dates, and Markdown files are copied to raw/<project>/imported/.
 # Nothing comes in twice: a turn is known by the keys of the entries that are there, and by the ledger `imported`, which
@@ -15190,6 +15264,14 @@ class ImportResult(Result):
         if len(self.skipped) > 20:
             lines.append(f"… and {len(self.skipped) - 20:,} more, which --json lists.")
         return "\n".join(lines)
+
+
+@contextmanager
+def noting_faults(skipped: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (Problem, OSError) as error:
+        skipped.append(explain(error))
 
 
 class History:
@@ -15230,12 +15312,19 @@ class History:
         return False
 
     def sessions(self) -> list[tuple[Host, str]]:
-        found = []
+        found: list[tuple[Host, str]] = []
         for host in HOSTS.values():
-            for path in self.attempt(partial(host.transcript_paths, self.folders)) or ():
-                transcript = host.open_transcript(path)
-                if self.attempt(partial(self.is_own_session, transcript)):
-                    found.append((host, path))
+            with noting_faults(self.skipped):
+                found += [(host, path) for path in self.sessions_of(host)]
+        return found
+
+    def sessions_of(self, host: Host) -> list[str]:
+        found = []
+        for path in host.transcript_paths(self.folders):
+            transcript = host.open_transcript(path)
+            with noting_faults(self.skipped):
+                if self.is_own_session(transcript):
+                    found.append(path)
                     if transcript.folder not in self.folders:
                         self.folders.append(transcript.folder)
         return found
@@ -15244,15 +15333,9 @@ class History:
         """Return the hosts' own notes. Call it after `sessions`, which finds the worktrees that are gone."""
         found: list[str] = []
         for host in HOSTS.values():
-            found += self.attempt(partial(host.memory_files, self.folders)) or ()
+            with noting_faults(self.skipped):
+                found += host.memory_files(self.folders)
         return found
-
-    def attempt(self, step: Callable[[], T]) -> T | None:
-        try:
-            return step()
-        except (Problem, OSError) as error:
-            self.skipped.append(explain(error))
-            return None
 
 
 def past_sessions(project: Project) -> list[str]:
@@ -15330,7 +15413,7 @@ class Importer:
         """Take one file. What is wrong with it is noted; what is wrong with the vault ends the import."""
         self.result.looked_at += 1
         entries: Iterator[JournalEntry] = iter(())
-        with self.noting_faults():
+        with noting_faults(self.result.skipped):
             if not host and not os.path.isfile(path):
                 raise Problem(f"{tilde(path)} is not a regular file")
             if host or path.endswith(TRANSCRIPT_ENDINGS):
@@ -15349,18 +15432,11 @@ class Importer:
             self.result.turns += count
             self.result.sources.append(f"{tilde(path)}: {counted(count, 'turn')}")
 
-    @contextmanager
-    def noting_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except (Problem, OSError) as error:
-            self.result.skipped.append(explain(error))
-
     def new_entries(self, transcript: Transcript) -> Iterator[JournalEntry]:
         self.read_journal()
-        withheld: list[str] = []
+        withheld: set[str] = set()
         has_turns = False
-        with self.noting_faults():
+        with noting_faults(self.result.skipped):
             for turn in transcript.turns():
                 has_turns = True
                 if exists(Session.path_of(transcript.session)):
@@ -15373,14 +15449,15 @@ class Importer:
                 self.result.skipped.append(f"{tilde(transcript.path)} holds no turn")
         self.result.skipped += transcript.problems
 
-    def new_entry(self, transcript: Transcript, turn: list[Event], withheld: list[str]) -> JournalEntry | None:
+    def new_entry(self, transcript: Transcript, turn: list[Event], withheld: set[str]) -> JournalEntry | None:
         """Return a turn's entry if it is new. What its prompts withhold is added to `withheld` in any case."""
         for event in turn:
             if event.kind in ("prompt", "choice", "refusal"):
-                withheld += withheld_marks(event.text)
+                withheld.update(withheld_marks(event.text))
         if turn[0].turn and fingerprint(turn[0].turn) in self.known:
             return None
-        first = turn[0].cleaned(self.root, withheld)
+        marks = list(withheld)
+        first = turn[0].cleaned(self.root, marks)
         # Version 1 gave a turn this same id.
         identity = fingerprint(first.turn or f"{first.time} {shorten(one_line(first.text), 1000)}")
         is_captured = first.kind == "prompt" and prompt_key(session_tag(transcript.session), first.text) in self.known
@@ -15388,7 +15465,7 @@ class Importer:
             return None
         self.known.add(identity)
         distinct = {(event.kind, event.tool, event.text, event.error): event for event in turn[1:]}
-        events = [first, *(event.cleaned(self.root, withheld) for event in distinct.values())]
+        events = [first, *(event.cleaned(self.root, marks) for event in distinct.values())]
         entry = JournalEntry.of_turn(identity, events, clean_unicode(transcript.session), transcript.host.name)
         if entry:
             entry.imported = True
@@ -17267,19 +17344,11 @@ class Hook:
                 self.say(found)
 
 
-def hook_option(words: Sequence[str], name: str) -> str:
-    """Return an option's value. A hook ignores what it does not know, so this is no job for the full parser."""
-    for word, following in zip(words, [*words[1:], ""]):
-        if word == name:
-            return following
-        if word.startswith(name + "="):
-            return word.partition("=")[2]
-    return ""
-
-
 def handle_hook(words: Sequence[str]) -> None:
     event = next((word for word in words if word in EVENTS), "")
-    named = HOSTS.get(hook_option(words, "--host") or "claude")
+    # A hook ignores what it does not know, so this is no job for the full parser.
+    host_name, store = ("".join(option_values(words, name)[:1]) for name in ("--host", "--store"))
+    named = HOSTS.get(host_name or "claude")
     if not event or not named:
         raise Problem(f"unknown event or host in: {' '.join(words)}")
     if os.getenv("CBL_PROBE") == "1":  # `install` and `doctor` try the installed line.
@@ -17290,7 +17359,7 @@ def handle_hook(words: Sequence[str]) -> None:
     payload = read_payload()
     host = host_of_hook(named.name, payload)
     inherited_store = "" if host.shares_processes else os.getenv("CYBERBRAIN_STORE", "")
-    hook = Hook(host, event, payload, hook_option(words, "--store") or inherited_store)
+    hook = Hook(host, event, payload, store or inherited_store)
     if host is not named and (host.is_wired() or host.is_wired(hook.folder)):
         return  # It runs another host's hooks as well as its own.
     with suppress(OSError):
@@ -17981,7 +18050,8 @@ class ListedItem(Record):
     @classmethod
     def of_entry(cls, entry: BrainEntry) -> ListedItem:
         title = mask(entry.title)
-        return cls(entry.citation, title or entry.label, title, 2, entry.page.name, entry.day, entry.path)
+        day = "" if entry.day == UNDATED else entry.day
+        return cls(entry.citation, title or entry.label, title, 2, entry.page.name, day, entry.path)
 
     def render(self) -> str:
         details = ", ".join([self.kind, *self.tags, *self.marks])
@@ -18148,6 +18218,7 @@ class Status(Result):
     store: str
     vault: str
     captured: bool
+    capture_advice: str
     rings: list[int]
     brain_words: dict[str, int]
     context_bytes: int
@@ -18168,8 +18239,8 @@ class Status(Result):
         for label, text in self.history.rows() if self.history else ():
             if self.captured or label != "capture":
                 yield label, text
-        if self.root and not self.captured:
-            yield "capture", "off; `cbl capture on` resumes it" if self.vault else "off; `cbl init` turns it on"
+        if self.capture_advice:
+            yield "capture", f"off; {self.capture_advice}"
         for problem in self.problems[:5]:
             yield "problem", shorten(one_line(problem), 400)
         if len(self.problems) > 5:
@@ -18182,6 +18253,15 @@ class Status(Result):
         data = super().as_json()
         history: Json = data.pop("history") or {}
         return data | history
+
+
+def capture_advice(project: Project) -> str:
+    """Say how to turn capture on in a project where it is off."""
+    if project.captured or not project.root:
+        return ""
+    if project.fault:
+        return "see the problem below"
+    return "`cbl capture on` resumes it" if project.vault else "`cbl init` turns it on"
 
 
 def brain_words(project: Project) -> dict[str, int]:
@@ -18213,6 +18293,7 @@ def status(project: Project) -> Status:
         store=project.store,
         vault=project.vault.folder if project.vault else "",
         captured=project.captured,
+        capture_advice=capture_advice(project),
         rings=rings,
         brain_words=brain_words(project),
         context_bytes=context.bytes,
@@ -18248,6 +18329,8 @@ def check_jobs(project: Project, fix: bool) -> list[Finding]:
     queue = JobQueue(project)
     retried = queue.retry_all() if fix else 0
     findings = list(map(Finding, job_problems(project, queue.jobs())))
+    if capture_advice(project) and not project.fault:
+        findings.append(Finding(f"capture is off; {capture_advice(project)}", False))
     if retried:
         findings.append(Finding(f"queued {counted(retried, 'job')} again, for the next session start", False))
     return findings
@@ -18317,7 +18400,7 @@ VIEW_HTML = """\
 <header>
   <div class="top">
     <h1>{name} <span>memory</span></h1>
-    <input id="filter" type="search" placeholder="Filter everything" aria-label="Filter" autocomplete="off">
+    <input id="filter" type="search" placeholder="Filter" aria-label="Filter" autocomplete="off">
     <button id="theme" aria-label="Switch between light and dark" title="Light or dark">◐</button>
   </div>
   <nav aria-label="Parts of the memory"></nav>
@@ -18326,6 +18409,8 @@ VIEW_HTML = """\
 <footer>
   <p class="keys"><kbd>/</kbd> filter · <kbd>1</kbd>–<kbd>6</kbd> tabs · <kbd>j</kbd> <kbd>k</kbd> move ·
   <kbd>Enter</kbd> open · <kbd>Esc</kbd> clear</p>
+  <p>A snapshot that <code>cbl view</code> wrote on <time></time>. It holds your prompts and personal notes:
+  share it with care.</p>
 </footer>
 <script id="data" type="application/json">{data}</script>
 <script>{script}</script>
@@ -18352,7 +18437,7 @@ VIEW_STYLE = """
   --mono: ui-monospace, SFMono-Regular, Menlo, Consolas, "DejaVu Sans Mono", monospace;
 }
 * { box-sizing: border-box; }
-html { scroll-padding: 8rem 0 3rem; scrollbar-gutter: stable; }
+html { scroll-padding: 8rem 0 3rem; overflow-y: scroll; }
 body { margin: 0; background: var(--page); color: var(--text); font: 15px/1.55 system-ui, sans-serif; }
 .top, nav, main, footer { max-width: 62rem; margin: 0 auto; padding: 0 1.25rem; }
 main { min-height: 70vh; padding-top: .5rem; overflow-wrap: anywhere; }
@@ -18383,6 +18468,7 @@ nav a[aria-current] { color: var(--text); border-color: var(--accent); }
 h2 { margin: 1.6rem 0 .5rem; font-size: .95rem; }
 h2 small { margin-left: .5rem; color: var(--soft); font: 13px system-ui, sans-serif; }
 .about { margin: 1rem 0; color: var(--soft); }
+.left-out { padding: .5rem 1rem; border-radius: 8px; background: var(--glow); font-size: 14px; }
 .meta { color: var(--soft); font-size: 13px; }
 .empty { padding: 3rem 1rem; color: var(--soft); text-align: center; }
 .more { display: block; margin: 1rem auto; }
@@ -18396,12 +18482,15 @@ h2 small { margin-left: .5rem; color: var(--soft); font: 13px system-ui, sans-se
 .card:hover { border-color: var(--soft); }
 .headline { display: flex; gap: 0 1rem; justify-content: space-between; align-items: baseline; }
 .headline b { font-weight: 550; }
+summary b { margin-right: .5rem; }
 .headline .meta { flex: none; }
 .preview { color: var(--soft); font-size: 14px; white-space: nowrap; overflow: hidden; text-overflow: ellipsis; }
 .card[open] .preview { display: none; }
 .body { padding: .4rem 1rem .8rem 2rem; border-top: 1px solid var(--line); }
-.label { margin-left: .4rem; padding: 0 .45rem; border-radius: 1rem; background: var(--well); color: var(--soft); }
-.label { display: inline-block; font-size: 12px; font-weight: 400; }
+.label {
+  display: inline-block; margin-right: .3rem; padding: 0 .45rem; border-radius: 1rem;
+  background: var(--well); color: var(--soft); font-size: 12px;
+}
 .label.warning { background: var(--glow); color: var(--text); }
 .citation { font: 12px var(--mono); white-space: nowrap; }
 .r0 { color: var(--ring0); }
@@ -18409,13 +18498,17 @@ h2 small { margin-left: .5rem; color: var(--soft); font: 13px system-ui, sans-se
 .r2 { color: var(--ring2); }
 .r3 { color: var(--ring3); }
 .r4 { color: var(--ring4); }
-.target { box-shadow: 0 0 0 2px var(--accent); border-radius: 8px; }
+.prose a.r4 { color: var(--accent); text-decoration: underline dotted; text-underline-offset: 3px; }
+.target { outline: 2px solid var(--accent); outline-offset: -1px; border-radius: 8px; }
 
 .prose p { margin: .5rem 0; white-space: pre-line; }
 .prose h3 { margin: 1rem 0 .3rem; font-size: 1em; }
-.prose .item { display: flex; gap: .5rem; margin: .25rem 0; }
+.prose blockquote { margin: .5rem 0; padding-left: .8rem; border-left: 3px solid var(--line); white-space: pre-line; }
+.prose hr { border: 0; border-top: 1px solid var(--line); }
+.prose .item { display: flex; gap: .5rem; align-items: baseline; margin: 0 -.4rem; padding: .15rem .4rem; }
+.prose .item > .citation { margin-left: auto; padding-left: .5rem; color: var(--soft); }
 .prose .item > :first-child { flex: none; color: var(--soft); }
-.prose .nested { margin-left: 1.4rem; }
+.prose .nested { margin-left: 1rem; }
 .prose .scroll { overflow-x: auto; }
 .prose table { margin: .5rem 0; border-collapse: collapse; font-size: 14px; overflow-wrap: normal; }
 .prose td { padding: .2rem .6rem; border: 1px solid var(--line); }
@@ -18437,12 +18530,11 @@ h2 small { margin-left: .5rem; color: var(--soft); font: 13px system-ui, sans-se
 .gauge { height: .6rem; margin-top: .6rem; border-radius: 1rem; background: var(--well); overflow: hidden; }
 .gauge i { display: block; height: 100%; background: var(--accent); }
 .given { padding: 0; background: none; }
-.graph { display: block; margin: auto; max-width: 100%; }
-.graph line { stroke: var(--soft); opacity: .4; }
+.graph { display: block; margin: auto; max-width: 100%; font-size: 13px; }
+.graph line { stroke: var(--soft); stroke-width: 1.5; opacity: .55; }
 .graph line.near { stroke: var(--accent); stroke-width: 2; opacity: 1; }
 .graph circle { fill: var(--ring3); stroke: var(--card); stroke-width: 2; }
-.graph text { fill: var(--text); stroke: var(--card); stroke-width: 4; paint-order: stroke; }
-.graph text { font-size: 13px; text-anchor: middle; }
+.graph text { fill: var(--text); stroke: var(--card); stroke-width: 4; paint-order: stroke; text-anchor: middle; }
 .graph .faded { opacity: .25; }
 
 @media (max-width: 40rem) {
@@ -18451,7 +18543,9 @@ h2 small { margin-left: .5rem; color: var(--soft); font: 13px system-ui, sans-se
   .top, nav, main, footer { padding-inline: .75rem; }
   #filter { flex-basis: 9rem; }
   nav { gap: 0 1rem; }
-  .headline, .part { display: block; }
+  nav a { padding: .4rem 0 .3rem; }
+  .prose .item > .citation { display: none; }
+  .headline, summary .meta, .part { display: block; }
   .part { margin-top: .5rem; }
   .body { padding-left: 1rem; }
   .keys { display: none; }
@@ -18484,10 +18578,11 @@ const PART_LABELS = {
 };
 const CHORE_GROUPS = {
   failed: ["Failures", "the command tells more, or tries again"],
+  waiting: ["Work that waits for a model", "the journal stands as it is until then"],
   stale: ["Stale notes", "their code has changed; the command confirms that one still holds"],
   convention: ["Conventions that might be rules", "the command gives one to every session"],
 };
-const state = {tab: "", words: [], opened: new Set()};
+const state = {tab: "", words: [], opened: new Set(), scrolled: {}};
 
 // Elements. A string always becomes a text node.
 
@@ -18516,10 +18611,13 @@ function counted(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
-function dayName(day, more = {}) {
+const DATE_FIELDS = {day: "numeric", month: "short", year: "numeric", timeZone: "UTC"};
+const SHORT_DATE = new Intl.DateTimeFormat("en-GB", DATE_FIELDS);
+const LONG_DATE = new Intl.DateTimeFormat("en-GB", {...DATE_FIELDS, weekday: "long", month: "long"});
+
+function dayName(day, form = SHORT_DATE) {
   const date = new Date(day);
-  if (isNaN(date)) return "Undated";
-  return date.toLocaleDateString("en-GB", {day: "numeric", month: "short", year: "numeric", timeZone: "UTC", ...more});
+  return isNaN(date) ? "Undated" : form.format(date);
 }
 
 function highlighted(text) {
@@ -18531,8 +18629,9 @@ function highlighted(text) {
 
 function citationLink(citation) {
   const look = `citation ${citation.slice(0, 2)}`;
-  if (!placeOf(citation)) return html("span", {class: look, title: `cbl show ${citation}`}, citation);
-  return html("a", {class: look, href: `#${citation}`}, citation);
+  const place = placeOf(citation);
+  if (!place) return html("span", {class: look, title: `Not on this page; try: cbl show ${citation}`}, citation);
+  return html("a", {class: look, href: `#${citation}`, title: place.item.title}, citation);
 }
 
 function nameLink(name, label) {
@@ -18558,23 +18657,25 @@ function commandBox(command) {
 // Markdown. Only links within the memory are live; images, HTML and addresses stay text.
 
 const INLINE = new RegExp([
-  /\\(?<escaped>[!-\/:-@[-`{-~])/,
-  /`(?<code>[^`\n]+)`/,
+  /\\(?<escaped>[*`<[\]#|])/,
+  /(?<ticks>`{1,3})(?<code>[^`\n].{0,500}?)\k<ticks>/,
   /\*\*(?<bold>[^*\n]+)\*\*/,
+  /(?<![^\s(])\*(?<italic>\p{L}[^*\n]*)(?<=\S)\*(?!\w)/u,
   /\[\[(?<name>[^[\]|\n]+)(?:\|(?<label>[^[\]\n]+))?\]\]/,
   /\[(?<source>r[0-4]-[0-9a-f]{12})\]\([^()\n]*\)/,
   /\b(?<citation>r[0-4]-[0-9a-f]{12})\b/,
-].map(pattern => pattern.source).join("|"), "g");
+].map(pattern => pattern.source).join("|"), "gu");
 
 function inline(text) {
   const nodes = [];
   let end = 0;
   for (const match of text.matchAll(INLINE)) {
-    const {escaped, code, bold, name, label, source, citation} = match.groups;
+    const {escaped, code, bold, italic, name, label, source, citation} = match.groups;
     nodes.push(highlighted(text.slice(end, match.index)));
     if (escaped) nodes.push(escaped);
     else if (code) nodes.push(html("code", "", highlighted(code)));
     else if (bold) nodes.push(html("b", "", inline(bold)));
+    else if (italic) nodes.push(html("em", "", inline(italic)));
     else if (name) nodes.push(nameLink(name, label));
     else nodes.push(citationLink(source || citation));
     end = match.index + match[0].length;
@@ -18590,7 +18691,8 @@ function table(lines) {
   return html("div", "scroll", html("table", "", rows));
 }
 
-function prose(text) {
+// `claims` gives the citations of the list items that begin on some lines.
+function prose(text, claims = {}) {
   const lines = text.split("\n");
   const blocks = [];
   let at = 0;
@@ -18599,7 +18701,7 @@ function prose(text) {
     while (at < lines.length && test(lines[at])) at++;
     return lines.slice(start, at);
   };
-  const goesOn = line => line.trim() && !/^\s*(```|~~~|#{1,6} |[-*+] |\d+[.)] |\|)/.test(line);
+  const goesOn = line => line.trim() && !/^\s*(```|~~~|#{1,6} |[-*+] |\d+[.)] |\||> )/.test(line);
   while (at < lines.length) {
     const line = lines[at++];
     const fence = line.match(/^\s*(```+|~~~+)/);
@@ -18611,9 +18713,16 @@ function prose(text) {
     } else if (title) {
       blocks.push(html("h3", "", inline(title[1])));
     } else if (item) {
+      const claim = claims[at - 1];
       const bullet = html("span", "", item[2].length > 1 ? item[2] : "•");
       const content = html("span", "", inline([item[3], ...takeWhile(goesOn)].join(" ")));
-      blocks.push(html("div", item[1] ? "item nested" : "item", bullet, content));
+      const attributes = {class: item[1] ? "item nested" : "item", "data-citations": claim || ""};
+      blocks.push(html("div", attributes, bullet, content, claim && citationLink(claim)));
+    } else if (line.startsWith("> ")) {
+      const quoted = [line, ...takeWhile(next => next.startsWith(">"))].map(next => next.slice(2));
+      blocks.push(html("blockquote", "", inline(quoted.join("\n"))));
+    } else if (/^-{3,}$/.test(line)) {
+      blocks.push(html("hr", ""));
     } else if (line.startsWith("|")) {
       blocks.push(table([line, ...takeWhile(next => next.startsWith("|"))]));
     } else if (line.trim()) {
@@ -18625,16 +18734,14 @@ function prose(text) {
 
 // Cards. A list shows a hundred at a time, and a card's body is built when it is first opened.
 
+// The beginning of a text, or with a filter the line that matches it.
 function preview(item, text) {
-  const lines = text.split("\n").filter(line => line.trim() && !line.startsWith("#"));
   const word = state.words[0];
-  let line = lines[0] || "";
-  if (word) {
-    line = textsOf(item).join("\n").split("\n").findLast(other => other.toLowerCase().includes(word)) || line;
-    const start = line.toLowerCase().indexOf(word) - 30;
-    if (start > 0) line = "…" + line.slice(start);
-  }
-  return html("div", "preview", highlighted(line.slice(0, 250).replace(/^[-*] |\*\*|`|\[\[|\]\]/g, "")));
+  const matching = word && textsOf(item).join("\n").split("\n").findLast(line => line.toLowerCase().includes(word));
+  let shown = (matching || text.slice(0, 1000)).replace(/^#+ .*\n|^[-*] |\*\*|`|\[\[|\]\]| \(\[r4-.*/gm, "");
+  const start = matching ? shown.toLowerCase().indexOf(word) - 30 : 0;
+  if (start > 0) shown = "…" + shown.slice(start);
+  return html("div", "preview", highlighted(shown.slice(0, 250)));
 }
 
 function card(item, {labels = [], meta, text, body}) {
@@ -18677,9 +18784,10 @@ function cardList(items, makeCard, headingOf = () => null) {
 
 function wholeText(item) {
   const source = html("p", "meta", citationLink(item.citation), item.path && ` · ${item.path}`);
-  if (!item.is_cut) return [prose(item.text), source];
+  const text = prose(item.text, item.claims);
+  if (!item.is_cut) return [text, source];
   const notice = html("p", "meta", "The rest was left out to keep this page small.");
-  return [prose(item.text), notice, commandBox(`cbl show ${item.citation}`), source];
+  return [text, notice, commandBox(`cbl show ${item.citation}`), source];
 }
 
 // Sessions.
@@ -18716,8 +18824,9 @@ function activityChart(sessions) {
   });
   const turns = bars.reduce((sum, bar) => sum + bar.turns, 0);
   const total = html("b", "", `${counted(turns, "turn")} on ${counted(days.length, "day")}`);
+  const legend = bars.some(bar => bar.listed < bar.turns) && "; the pale ones are not listed below";
   return html("section", "panel",
-    html("div", "headline", total, html("span", "meta", `up to ${highest} a ${unit}`)),
+    html("div", "headline", total, " ", html("span", "meta", `up to ${highest} a ${unit}`, legend)),
     html("div", "bars", columns),
     html("div", "axis meta", html("span", "", dayName(first)), html("span", "", dayName(last))));
 }
@@ -18745,8 +18854,9 @@ function sessionBody(session) {
       entry.parts.map(entryPart));
   });
   if (!session.is_cut) return entries;
-  const notice = html("p", "meta", "Of this session, the page holds only what the wiki cites.");
-  return [entries, notice, commandBox(`cbl log --since ${session.day} --until ${session.day}`)];
+  const notice = html("p", "meta", "Of this session's older turns, the page holds only those that the wiki cites.");
+  const command = `cbl log --since ${session.day} --until ${session.day}`;
+  return [entries, notice, session.day && commandBox(command)];
 }
 
 function sessionsTab(sessions) {
@@ -18756,7 +18866,7 @@ function sessionsTab(sessions) {
     text: lastWords(session),
     body: () => sessionBody(session),
   });
-  const headingOf = session => html("h2", "", dayName(session.day, {weekday: "long", month: "long"}));
+  const headingOf = session => html("h2", "", dayName(session.day, LONG_DATE));
   return [activityChart(sessions), cardList(sessions, sessionCard, headingOf)];
 }
 
@@ -18791,7 +18901,7 @@ function brainTab(entries) {
 // Wiki.
 
 // Links pull like springs, all pages push each other away, and a pull to the middle keeps the islands close.
-function spreadOut(nodes, edges) {
+function spreadOut(nodes) {
   nodes.forEach((node, at) => {
     node.x = Math.sqrt(at + 0.5) * Math.cos(at * 2.4);
     node.y = Math.sqrt(at + 0.5) * Math.sin(at * 2.4);
@@ -18801,7 +18911,7 @@ function spreadOut(nodes, edges) {
       let [pushX, pushY] = [-node.x, -node.y];
       for (const other of nodes) {
         const square = (node.x - other.x) ** 2 + (node.y - other.y) ** 2 + 0.01;
-        const pull = edges.has(`${node.page.name}/${other.page.name}`) ? 0.7 : 0;
+        const pull = node.neighbours.has(other) ? 0.7 : 0;
         pushX += (node.x - other.x) * (1 / square - pull);
         pushY += (node.y - other.y) * (1 / square - pull);
       }
@@ -18818,29 +18928,61 @@ function stretch(nodes, axis, from, to) {
   for (const node of nodes) node[axis] = from + (to - from) * (node[axis] - low) / (high - low || 1);
 }
 
+// Where two labels would overlap, both give way along the shorter path.
+function keepApart(nodes, width, height) {
+  for (let round = 0; round < 150; round++) {
+    for (const [at, a] of nodes.entries()) {
+      for (const b of nodes.slice(at + 1)) {
+        const overlap = {x: a.reach + b.reach - Math.abs(a.x - b.x), y: 46 - Math.abs(a.y - b.y)};
+        const axis = overlap.x < overlap.y ? "x" : "y";
+        const step = Math.max(0, overlap[axis]) * (a[axis] < b[axis] ? -0.6 : 0.6);
+        a[axis] += step;
+        b[axis] -= step;
+      }
+    }
+    for (const node of nodes) {
+      node.x = Math.max(node.reach, Math.min(width - node.reach, node.x));
+      node.y = Math.max(18, Math.min(height - 34, node.y));
+    }
+  }
+}
+
+// Returns nodes for the pages that match the filter, and among those for the ones with the most links.
+function graphNodes(matching, most) {
+  const nodes = data.wiki.map(page => {
+    const label = page.name.length > 18 ? page.name.slice(0, 17) + "…" : page.name;
+    return {page, label, reach: 4 * label.length + 6, matches: matching.has(page), neighbours: new Set(), lines: []};
+  });
+  const byName = new Map(nodes.map(node => [node.page.name.toLowerCase(), node]));
+  for (const node of nodes) {
+    for (const other of node.page.links.map(name => byName.get(name)).filter(Boolean)) {
+      node.neighbours.add(other);
+      other.neighbours.add(node);
+    }
+  }
+  return nodes.sort((a, b) => b.matches - a.matches || b.neighbours.size - a.neighbours.size).slice(0, most);
+}
+
 function wikiGraph(matching) {
-  const width = main.clientWidth - 76;
-  const room = Math.min(GRAPH_PAGES, Math.floor(width / 14));
-  const pages = data.wiki.toSorted((a, b) => b.links.length - a.links.length).slice(0, room);
-  if (pages.length < 2) return null;
-  const height = Math.min(620, 160 + pages.length * 11000 / width);
-  const nodes = pages.map(page => ({page, lines: []}));
-  const edges = new Set(pages.flatMap(page => page.links.flatMap(to => [`${page.name}/${to}`, `${to}/${page.name}`])));
-  spreadOut(nodes, edges);
+  const width = Math.max(200, main.clientWidth - 76);
+  const nodes = graphNodes(new Set(matching), Math.min(GRAPH_PAGES, Math.floor(width / 16)));
+  if (nodes.length < 2) return null;
+  const height = Math.min(620, 100 + nodes.length * (width < 500 ? 24 : 13));
+  spreadOut(nodes);
   stretch(nodes, "x", 55, width - 55);
   stretch(nodes, "y", 18, height - 34);
+  keepApart(nodes, width, height);
   const picture = svg("svg", {class: "graph", width, height, viewBox: `0 0 ${width} ${height}`});
   nodes.forEach((a, at) => {
-    for (const b of nodes.slice(at + 1).filter(other => edges.has(`${a.page.name}/${other.page.name}`))) {
+    for (const b of nodes.slice(at + 1).filter(other => a.neighbours.has(other))) {
       const line = picture.appendChild(svg("line", {x1: a.x, y1: a.y, x2: b.x, y2: b.y}));
       a.lines.push(line);
       b.lines.push(line);
     }
   });
-  for (const {page, x, y, lines} of nodes) {
-    const radius = Math.min(15, 4 + 2 * Math.sqrt(page.claims));
-    const label = page.name.length > 18 ? page.name.slice(0, 17) + "…" : page.name;
-    const link = svg("a", {href: `#${page.citation}`, class: matching.includes(page) ? "" : "faded"},
+  for (const {page, label, matches, x, y, lines} of nodes) {
+    const radius = Math.min(13, 4 + 2 * Math.sqrt(page.claim_count));
+    const link = svg("a", {href: `#${page.citation}`, class: matches ? "" : "faded"},
       svg("title", {}, page.title),
       svg("circle", {cx: x, cy: y, r: radius}),
       svg("text", {x, y: y + radius + 13}, label));
@@ -18848,14 +18990,15 @@ function wikiGraph(matching) {
     link.onmouseleave = link.onblur = () => lines.forEach(line => line.classList.remove("near"));
     picture.append(link);
   }
-  const notice = pages.length < data.wiki.length && `The ${pages.length} pages with the most links are drawn.`;
-  return html("section", "panel", picture, html("div", "meta", notice));
+  const legend = "A dot is a page, and grows with its claims. A line is a link.";
+  const notice = nodes.length < data.wiki.length && ` Only ${nodes.length} are drawn; the filter brings up others.`;
+  return html("section", "panel", picture, html("div", "meta", legend, notice));
 }
 
 function wikiTab(pages) {
   const pageCard = page => card(page, {
-    meta: counted(page.claims, "claim"),
-    text: page.text,
+    meta: counted(page.claim_count, "claim"),
+    text: page.text.split("\n#")[0].trim() || page.text,
     body: () => wholeText(page),
   });
   return [wikiGraph(pages), cardList(pages, pageCard)];
@@ -18872,7 +19015,7 @@ function startTab() {
   const linked = pieces.map((piece, at) => at % 2 ? citationLink(piece) : highlighted(piece));
   return [
     html("section", "panel",
-      html("div", "headline", size, html("span", "meta", `${Math.round(100 * bytes / budget)}% of the budget`)),
+      html("div", "headline", size, " ", html("span", "meta", `${Math.round(100 * bytes / budget)}% of the budget`)),
       html("div", "gauge", used)),
     html("section", "panel", html("pre", "given", linked)),
   ];
@@ -18966,8 +19109,8 @@ function render() {
   if (!tab.items || tab.matching.length) content = tab.render(tab.matching);
   else if (tab.items.length) content = html("p", "empty", "Nothing in this tab matches the filter.");
   else content = html("p", "empty", inline(tab.empty));
-  const leftOut = data.left_out[state.tab];
-  main.replaceChildren(html("div", "", html("p", "about", tab.about, leftOut && [" ", inline(leftOut)]), content));
+  const leftOut = data.left_out[state.tab] && html("p", "left-out", inline(data.left_out[state.tab]));
+  main.replaceChildren(html("div", "", html("p", "about", tab.about), leftOut, content));
 }
 
 // The address names a tab or a citation, so that Back works and a place can be bookmarked.
@@ -18975,18 +19118,27 @@ function followAddress() {
   const address = location.hash.slice(1);
   const place = placeOf(address);
   const firstFilled = Object.keys(TABS).find(name => TABS[name].items?.length) || "sessions";
+  state.scrolled[state.tab] = scrollY;
   state.tab = place?.tab || (Object.hasOwn(TABS, address) ? address : firstFilled);
   if (place) {
     if (!matchesFilter(place.item)) filterBox.value = "";
     state.opened.add(place.item);
   }
   render();
-  if (!place) return;
+  if (!place) return scrollTo(0, state.scrolled[state.tab] || 0);
   const opened = main.querySelector(`.card[data-citation="${place.item.citation}"]`);
   const target = opened.querySelector(`[data-citations~="${CSS.escape(address)}"]`) || opened;
   target.classList.add("target");
   opened.firstChild.focus({preventScroll: true});
   target.scrollIntoView();
+}
+
+// A link to the address that is already shown changes nothing by itself.
+function onClick(event) {
+  if (event.target.closest("a")?.getAttribute("href") === location.hash) {
+    event.preventDefault();
+    followAddress();
+  }
 }
 
 function moveFocus(step) {
@@ -19018,20 +19170,37 @@ function switchTheme() {
   style.colorScheme = isDark ? "light" : "dark";
 }
 
-document.querySelector("footer").append(html("p", "", inline(data.colophon)));
+document.querySelector("footer time").append(data.written);
 document.getElementById("theme").onclick = switchTheme;
+document.onclick = onClick;
 document.onkeydown = onKey;
 filterBox.oninput = render;
+history.scrollRestoration = "manual";
 window.onhashchange = followAddress;
 followAddress();
 """
 
-# Bytes of JSON for each part. Together they keep the page under 15 MB.
-VIEW_ROOM = {"sessions": 5_500_000, "notes": 5_500_000, "wiki": 2_500_000, "brain": 500_000, "chores": 300_000}
+VIEW_SIZE = 14_000_000  # bytes of data, which keeps the page under 15 MB
+VIEW_SHARES = {"notes": 5_500_000, "wiki": 2_500_000, "brain": 500_000, "chores": 300_000}  # Sessions get the rest.
+OPENING_SIZE = 160  # what is left of a text that has no room
+CUT_PAGE_SIZE = 420  # the bytes that such a page takes in all
 # Bytes of journal to parse, which is the slow step: the newest days whole, and of older ones what claims cite.
-RECENT_JOURNAL = 2_500_000
-CITED_JOURNAL = 2_000_000
+RECENT_JOURNAL = 7_000_000  # less what the other parts take
+LEAST_RECENT_JOURNAL = 2_000_000
+CITED_JOURNAL = 1_500_000
 ENTRY_START = r"\n(?=## [^\n]*+\n<!-- cbl )"
+
+
+class Chore(Record):
+    """Something that needs the person. `group` is one of the script's CHORE_GROUPS."""
+
+    group: str
+    text: str
+    command: str
+    citation: str = ""
+
+    def item(self) -> Json:
+        return self.as_dict() | {"text": mask(self.text), "command": mask(self.command)}
 
 
 class ViewBuilder:
@@ -19039,38 +19208,42 @@ class ViewBuilder:
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        self.problems: list[str] = []
-        self.chores: list[Json] = []
+        self.size = 0  # of the parts so far
         self.left_out: dict[str, str] = {}
-        self.cited: set[str] = set()
+        self.problems: list[str] = []
+        self.stale: list[Chore] = []
+        self.conventions: list[Chore] = []
+        self.cited_by_rules: set[str] = set()
+        self.cited_by_wiki: set[str] = set()
         self.activity: dict[str, int] = {}
 
     def gather(self) -> Json:
-        wiki = self.wiki()  # It says which old journal entries are needed.
-        data: Json = {
-            "wiki": self.fit("wiki", wiki, "page", "`cbl list` has them all"),
-            "sessions": self.fit("sessions", self.sessions(), "older session", "`cbl log --until DATE` has them"),
+        context = session_context(self.project)
+        self.problems += context.warnings
+        # The order matters: the wiki says which old journal entries are needed, and each part may add chores.
+        return {
             "notes": self.fit("notes", self.notes(), "older note", "`cbl list` has them all"),
             "brain": self.fit("brain", self.brain(), "older entry", "`cbl list` has them all"),
+            "wiki": self.fit("wiki", self.wiki(), "wiki page", "`cbl list` has them all"),
+            "sessions": self.fit("sessions", self.sessions(), "older session", "`cbl log --until DATE` has them"),
+            "chores": self.fit("chores", self.chores(), "item", "`cbl doctor` has more"),
+            "context": {"text": context.text, "bytes": context.bytes, "budget": context.budget},
+            "activity": self.activity,
+            "left_out": self.left_out,
+            "written": time.strftime("%Y-%m-%d at %H:%M"),
         }
-        context = session_context(self.project)
-        data["context"] = {"text": context.text, "bytes": context.bytes, "budget": context.budget}
-        self.add_problems(context.warnings)
-        self.chores.sort(key=lambda chore: ("failed", "stale", "convention").index(chore["group"]))
-        data["chores"] = self.fit("chores", self.chores, "item", "`cbl doctor` has more")
-        data["activity"] = self.activity
-        data["left_out"] = self.left_out
-        data["colophon"] = (
-            f"Written by `cbl view` on {time.strftime('%Y-%m-%d at %H:%M')}. This page is a snapshot and loads "
-            "nothing. It holds your prompts and personal notes: share it with care."
-        )
-        return data
 
     def fit(self, part: str, items: list[Json], noun: str, way_out: str) -> list[Json]:
-        budget = Budget(VIEW_ROOM[part])
-        kept = [item for item in items if budget.take(embedded_json(item))]
-        if len(kept) < len(items):
+        """Return as many of the first items as the part has room for."""
+        room = VIEW_SHARES.get(part, VIEW_SIZE - self.size)
+        kept = items
+        size = byte_size(embedded_json(kept))
+        if size > room:
+            budget = Budget(room)
+            kept = [item for item in items if budget.take(embedded_json(item) + ",")]
+            size = room - budget.room
             self.leave_out(part, f"{counted(len(items) - len(kept), noun)}; {way_out}")
+        self.size += size
         return kept
 
     def leave_out(self, part: str, what: str) -> None:
@@ -19079,21 +19252,27 @@ class ViewBuilder:
     def sources(self, kind: str) -> list[Source]:
         return [source for source in self.project.sources() if source.kind == kind]
 
-    def page_items(self, part: str, pages: Sequence[Page]) -> list[Json]:
-        """Describe notes or wiki pages. Where their texts cannot all fit, the longest lose their ends."""
-        bodies = [without_title(page) for page in pages]
-        room = VIEW_ROOM[part] * 9 // 10 - 280 * len(pages)
-        most = max(fair_share(map(byte_size, bodies), room), 100)
+    def page_items(self, part: str, pages: Sequence[Page], noun: str) -> list[Json]:
+        """Describe notes or wiki pages, and mask them. The first ones stay whole for as long as there is room."""
+        share = VIEW_SHARES[part]
+        budget = Budget(max(share - CUT_PAGE_SIZE * len(pages), share // 5))
         items: list[Json] = []
-        for page, body in zip(pages, bodies):
-            text = mask(body).encode()
-            item: Json = {"citation": page.citation, "name": mask(page.name), "title": mask(page.title)}
-            item["text"] = text[:most].decode(errors="ignore")
-            item["path"] = mask(clean_unicode(self.project.short_path(page.path)))
-            items.append({**item, "is_cut": len(text) > most})
+        for page in pages:
+            body = "".join(page.lines[body_start(page) :])
+            is_cut = len(body) > OPENING_SIZE and not budget.take(body)
+            if is_cut:
+                keep_opening(page)
+            mask_page(page)
+            path = mask(clean_unicode(self.project.short_path(page.path)))
+            page.name = stem_of(path)
+            text = text_of(page.lines[body_start(page) :])
+            item = {"citation": page.citation, "name": page.name, "title": page.title, "path": path}
+            items.append({**item, "text": shorten(text, OPENING_SIZE) if is_cut else text, "is_cut": is_cut})
         cut = sum(item["is_cut"] for item in items)
         if cut:
-            self.leave_out(part, f"the ends of {counted(cut, 'long text')}, which the filter does not see")
+            self.leave_out(
+                part, f"all but the beginning of {counted(cut, noun)}; the filter sees no more, but `cbl recall` does"
+            )
         return items
 
     def notes(self) -> list[Json]:
@@ -19101,73 +19280,93 @@ class ViewBuilder:
         pages.sort(key=lambda page: (page.ring < 2, page.header.text("updated")), reverse=True)
         terms = [page.terms for page in pages]
         succession = Succession(terms)
-        items = self.page_items("notes", pages)
-        for page, its_terms, item in zip(pages, terms, items):
-            standing = succession.standing(its_terms)
-            stale = list(filter(None, (anchor.staleness(self.project.root) for anchor in page.anchors)))
+        marks = [self.check_note(page, succession.standing(its_terms)) for page, its_terms in zip(pages, terms)]
+        items = self.page_items("notes", pages, "older note")
+        for page, its_marks, item in zip(pages, marks, items):
             item["ring"] = page.ring
-            item["kind"] = mask(page.header.text("kind"))
-            item["day"] = mask(page.header.text("updated"))[:10]
+            item["kind"] = page.header.text("kind")
+            item["day"] = page.header.text("updated")[:10]
             item["tags"] = shown_tags(page.header.items("tags"))
-            item["marks"] = [mask(mark) for mark in standing.marks() + stale]
-            if stale and standing.is_current:
-                command = f"cbl write --name {slug(page.name)}"
-                self.add_chore("stale", f"**{page.name}** is {stale[0]}", command, page.citation)
+            item["marks"] = its_marks
         return items
+
+    def check_note(self, page: Page, standing: Standing) -> list[str]:
+        """Return a note's marks, and record what it means for the chores."""
+        stale = list(filter(None, (anchor.staleness(self.project.root) for anchor in page.anchors)))
+        if stale and standing.is_current:
+            command = f"cbl write --name {slug(mask(page.name))}"
+            self.stale.append(Chore("stale", f"**{page.name}** is {stale[0]}", command, page.citation))
+        if page.ring < 2:
+            self.cited_by_rules.update(re.findall(CITATION, page.body))
+        return list(map(mask, standing.marks() + stale))
 
     def brain(self) -> list[Json]:
         items = []
-        for entry in Brain(self.project.brain).all_text(self.project.scope):
-            item = {"citation": entry.citation, "kind": entry.kind, "day": entry.day}
-            item["title"] = entry.label
-            item["text"] = mask(entry.body)
-            item["path"] = clean_unicode(tilde(entry.page.path))
-            items.append(item)
+        for page in read_pages(self.sources(BRAIN), self.problems):
+            mask_page(page)
+            path = clean_unicode(tilde(page.path))
+            for entry in brain_entries_of(page):
+                day = "" if entry.day == UNDATED else entry.day
+                item = {"citation": entry.citation, "kind": entry.kind, "day": day, "path": path}
+                items.append(item | {"title": entry.label, "text": entry.body})
         return sorted(items, key=lambda item: item["day"], reverse=True)
 
     def wiki(self) -> list[Json]:
-        pages = list(read_pages(self.sources(WIKI), self.problems))
-        names = {page.name.lower(): page.name for page in pages}
-        items = self.page_items("wiki", pages)
-        for page, item in zip(pages, items):
-            claims = claims_of(page)
-            for claim in claims:
-                self.cited.update(claim.sources)
-                if claim.is_in("Conventions"):
-                    self.add_chore("convention", claim.text, f"cbl move {claim.citation} --ring 0", claim.citation)
-            linked = {basename(target).strip().lower() for target, _ in re.findall(WIKILINK, page.body)}
-            item["links"] = sorted(mask(names[name]) for name in linked & names.keys() - {page.name.lower()})
-            item["claims"] = len(claims)
+        pages = sorted(read_pages(self.sources(WIKI), self.problems), key=lambda page: age(page.path))
+        claims = list(map(claims_of, pages))
+        links = [{mask(basename(target)).lower() for target in wikilinks_of(page)} for page in pages]
+        items = self.page_items("wiki", pages, "older wiki page")
+        for page, its_claims, its_links, item in zip(pages, claims, links, items):
+            item["links"] = sorted(its_links - {page.name.lower()})
             item["marks"] = Succession([]).standing(page.terms).marks()
-        return items
+            item["claim_count"] = len(its_claims)
+            item["claims"] = {}
+            for claim in its_claims:
+                if not item["is_cut"]:
+                    item["claims"][claim.start - body_start(page)] = claim.citation
+                    self.cited_by_wiki.update(claim.sources)
+                if claim.is_in("Conventions") and claim.citation not in self.cited_by_rules:
+                    command = f"cbl move {claim.citation} --ring 0"
+                    self.conventions.append(Chore("convention", claim.text, command, claim.citation))
+        return sorted(items, key=lambda item: item["name"].lower())
 
     def sessions(self) -> list[Json]:
-        recent = Budget(RECENT_JOURNAL)
-        older = Budget(CITED_JOURNAL)
-        cited_files = {citation[3:10] for citation in self.cited}
+        recent = Budget(max(RECENT_JOURNAL - self.size, LEAST_RECENT_JOURNAL))
+        whole: list[JournalEntry] = []
+        older: list[JournalFile] = []
+        for file in self.journal_files():
+            if not older and recent.take(file.text):
+                whole += file.entries()
+            else:
+                older.append(file)
+        cited = self.cited_entries(older) if older else []
+        cut = {entry.tag or entry.path for entry in cited}
         sessions: dict[str, list[JournalEntry]] = {}
-        whole: set[str] = set()
-        omitted: list[str] = []
-        for path, source, text in self.journal_files():
-            is_whole = not omitted and recent.take(text)
-            if not is_whole:
-                omitted.append(stem_of(path))
-                if journal_key(stem_of(path)) not in cited_files:  # Otherwise its citations follow from its text.
-                    text = entries_cited_by_id(text, self.cited)
-                if not text or not older.take(text):
-                    continue
-            for entry in parse_journal(path, text, source.pins):
-                if is_whole or entry.citations & self.cited:
-                    sessions.setdefault(entry.tag or path, []).append(entry)
-                if is_whole:
-                    whole.add(entry.tag or path)
-        if omitted:
-            what = f"{counted(len(omitted), 'older journal file')}, from {omitted[0][:10]} back"
-            self.leave_out("sessions", f"{what}, except for entries that the wiki cites; `cbl log` has every session")
-        described = [session_item(entries, is_cut=key not in whole) for key, entries in sessions.items()]
-        return sorted(described, key=lambda session: (session["day"], session["time"]), reverse=True)
+        for entry in whole + cited:
+            sessions.setdefault(entry.tag or entry.path, []).append(entry)
+        items = [session_item(entries, is_cut=key in cut) for key, entries in sessions.items()]
+        return sorted(items, key=lambda session: (session["day"], session["time"]), reverse=True)
 
-    def journal_files(self) -> Iterator[tuple[str, Source, str]]:
+    def cited_entries(self, files: Sequence[JournalFile]) -> list[JournalEntry]:
+        """Return what the wiki cites of the files that have no room, and say that the rest is left out."""
+        budget = Budget(CITED_JOURNAL)
+        cited_files = {citation[3:10] for citation in self.cited_by_wiki}
+        entries = []
+        which = "the entries"
+        for file in files if self.cited_by_wiki else ():
+            if journal_key(stem_of(file.path)) not in cited_files:  # Otherwise its citations follow from its text.
+                file.text = entries_cited_by_id(file.text, self.cited_by_wiki)
+            if not budget.take(file.text):
+                which = "the later entries"
+                break
+            entries += [entry for entry in file.entries() if entry.citations & self.cited_by_wiki]
+        what = f"{counted(len(files), 'journal file')}, from {mask(stem_of(files[0].path))} back"
+        if entries:
+            what += f", except for {which} that the wiki cites"
+        self.leave_out("sessions", f"{what}; `cbl log --until DATE` has every session")
+        return entries
+
+    def journal_files(self) -> Iterator[JournalFile]:
         """Yield the days' files, newest first, and then what was imported as it is. Count each day's turns."""
         files = [(path, source) for source in self.sources(JOURNAL) for path in paths_of(source)]
         files.sort(key=lambda file: (basename(file[0])[:4].isdecimal(), stem_of(file[0])), reverse=True)
@@ -19184,32 +19383,53 @@ class ViewBuilder:
             if is_day_file(text) and basename(path)[:4].isdecimal():
                 day = stem_of(path)[:10]
                 self.activity[day] = self.activity.get(day, 0) + count_turns(text)
-            yield path, source, text
+            yield JournalFile(path, source, text)
 
-    def add_chore(self, group: str, text: str, command: str, citation: str = "") -> None:
-        self.chores.append({"group": group, "text": mask(text), "command": mask(command), "citation": citation})
-
-    def add_problems(self, warnings: Sequence[str]) -> None:
+    def chores(self) -> list[Json]:
+        chores = []
         jobs = JobQueue(self.project).jobs()
-        for problem in dict.fromkeys([*job_problems(self.project, jobs), *warnings, *self.problems]):
-            command = "cbl doctor --fix" if "doctor --fix" in problem else "cbl doctor"
-            self.add_chore("failed", problem, command)
+        for problem in dict.fromkeys(job_problems(self.project, jobs) + self.problems):
+            chores.append(Chore("failed", problem, "cbl doctor --fix" if "doctor --fix" in problem else "cbl doctor"))
+        for obstacle in obstacles_with_advice(self.project):
+            chores.append(Chore("waiting", obstacle, "cbl compile"))
+        return [chore.item() for chore in chores + self.stale + self.conventions]
 
 
-def fair_share(sizes: Iterable[int], room: int) -> int:
-    """Return the largest size at which to cut some texts, so that together they fit."""
-    ordered = sorted(sizes)
-    for at, size in enumerate(ordered):
-        share = room // (len(ordered) - at)
-        if size > share:
-            return share
-        room -= size
-    return NO_LIMIT
+class JournalFile(Record):
+    path: str
+    source: Source
+    text: str
+
+    def entries(self) -> list[JournalEntry]:
+        """Return the entries, masked. Their citations stay those of the file."""
+        entries = parse_journal(self.path, self.text, self.source.pins)
+        if mask(self.text) == self.text:
+            return entries
+        # A key may span several blocks of someone's text, and a title may end in the middle of a token.
+        lines = lines_of(mask("".join(without_comments(lines_of(self.text)))))
+        for entry in entries:
+            for part in entry.parts:
+                part.text = text_of(lines[entry.start : entry.end]) if part.kind == "text" else mask(part.text)
+            entry.title = title_from(entry.parts)
+            entry.branch = mask(entry.branch)
+        return entries
 
 
-def without_title(page: Page) -> str:
+def body_start(page: Page) -> int:
+    """Return the first line below a page's header and title."""
     has_title = page.blocks and page.blocks[0].level == 1
-    return text_of(page.lines[page.blocks[0].end :]).lstrip("\n") if has_title else page.body
+    return page.blocks[0].end if has_title else page.header.end
+
+
+def keep_opening(page: Page) -> None:
+    """Drop a page's later blocks, which spares masking them. The cut is between blocks, so it splits no secret."""
+    size = 0
+    for count, block in enumerate(page.blocks, 1):
+        size += 0 if block.is_heading else len(block.text)
+        if size >= OPENING_SIZE:
+            del page.blocks[count:]
+            page.lines = page.lines[: block.end]
+            return
 
 
 def entries_cited_by_id(text: str, cited: Container[str]) -> str:
@@ -19229,11 +19449,11 @@ def session_item(entries: list[JournalEntry], is_cut: bool) -> Json:
     described = [entry_item(entry) for entry in entries]
     return {
         "citation": first.citation,
-        "title": mask(stem_of(first.path) if is_file else first.title),
+        "title": mask(stem_of(first.path)) if is_file else first.title,
         "day": described[0]["day"],
         "time": described[0]["time"],
-        "host": "file" if is_file else mask(first.host),
-        "branch": mask(first.branch),
+        "host": "file" if is_file else first.host,
+        "branch": first.branch,
         "turns": sum(entry.kind == "turn" for entry in entries),
         "entries": described,
         "is_cut": is_cut,
@@ -19247,7 +19467,7 @@ def entry_item(entry: JournalEntry) -> Json:
         "kind": entry.kind,
         "day": entry.day if entry.time else "",
         "time": time.strftime("%H:%M", time.localtime(entry.time)) if entry.tag else "",
-        "parts": [{"kind": part.kind, "text": mask(part.text)} for part in entry.parts],
+        "parts": [{"kind": part.kind, "text": part.text} for part in entry.parts],
     }
 
 
@@ -19291,11 +19511,15 @@ def open_in_browser(path: str) -> bool:
 
 
 def view(project: Project, out: str = "") -> WrittenView:
-    path = os.path.abspath(expanduser(out)) if out else cache_path("views", f"{project.id or 'brain'}.html")
+    path = os.path.abspath(expanduser(out)) if out else cache_path("views", f"{project.id or 'memory'}.html")
     if exists(path) and not os.path.isfile(path):
         raise Problem(f"{tilde(path)} is not a file; give a name such as memory.html")
     builder = ViewBuilder(project)
-    page = render_view(project.name or "Your", builder.gather())
+    gc.disable()  # It would search the pages again and again, and they hold no cycles.
+    try:
+        page = render_view(project.name or "Your", builder.gather())
+    finally:
+        gc.enable()
     with suppress(FileNotFoundError):
         os.chmod(path, 0o600)  # The page is private, whatever the file that it replaces was.
     write_file(path, page, durable=False)
@@ -19394,7 +19618,7 @@ class DemoHome:
         self.run("git", "init", "-q")
         self.run("git", "symbolic-ref", "HEAD", "refs/heads/main")
         self.cbl("init")
-        rule = ["write", "--ring", "0", "--name", "no-friday-deploys", "--body", DEMO_RULE]
+        rule = ["write", "--ring", "0", "--name", "no-fridays", "--body", DEMO_RULE]
         return [
             self.step("You write a rule. Only a person may write to ring 0.", *rule),
             self.play_session(),

@@ -13,8 +13,6 @@ import atexit
 import builtins
 import contextlib
 import datetime
-import fcntl
-import hashlib
 import io
 import itertools
 import json
@@ -1693,6 +1691,158 @@ class SeparateProjects(Case):
         self.assertHolds(box.said("doctor"), "shop 2", "index 2.md")
 
 
+# ── Watch and index ───────────────────────────────────────────────────────────────────────────────
+
+# Serves as on a system whose kernel tells of no change.
+UNWATCHED_SERVER = f"""
+import sys
+sys.pycache_prefix = {str(SCRATCH / "cache")!r}
+sys.path.insert(0, {str(HERE)!r})
+import cyberbrain
+cyberbrain.LOCAL_FILE_SYSTEMS.clear()
+cyberbrain.main(["cbl", "mcp"])
+"""
+
+
+class WatchedServer(Case):
+    """The very next recall sees an edit. A server watches from its second recall on."""
+
+    def start(self):
+        return self.box.server()
+
+    def setUp(self):
+        super().setUp()
+        self.note = self.box.drop("a", "apple")
+        self.server = self.start()
+        for _ in range(3):
+            self.assertEqual(self.found(), ["apple"])
+
+    def found(self):
+        reply = self.server.call("recall", query="apple melon grape")
+        return sorted(re.findall(r"(?m)^(?:apple|melon|grape)$", reply))
+
+    def test_an_edit_that_keeps_the_size_and_the_time(self):
+        times = self.note.stat()
+        self.note.write_text("melon")
+        os.utime(self.note, ns=(times.st_atime_ns, times.st_mtime_ns))
+        self.assertEqual(self.found(), ["melon"])
+
+    def test_a_file_that_is_replaced_moved_and_deleted(self):
+        put(self.box.top / "saved", "grape").rename(self.note)
+        self.assertEqual(self.found(), ["grape"])
+        moved = self.note.rename(self.box.notes / "r3/b.md")
+        self.assertRegex(self.server.call("recall", query="grape"), r"^r3-\w+ b ")
+        moved.unlink()
+        self.assertEqual(self.found(), [])
+
+    def test_a_new_folder_and_a_store_that_is_swapped(self):
+        self.box.drop("below/b", "melon")
+        self.assertEqual(self.found(), ["apple", "melon"])
+        self.box.notes.rename(self.box.top / "old notes")
+        self.box.drop("c", "grape")
+        self.assertEqual(self.found(), ["grape"])
+
+    def test_an_edit_through_a_link(self):
+        target = put(self.box.home / "dotfiles/MEMORY.md", "## 2026-01-01 — Fruit\nmelon\n")
+        (self.box.brain / "MEMORY.md").unlink()
+        (self.box.brain / "MEMORY.md").symlink_to(target)
+        self.assertEqual(self.found(), ["apple", "melon"])
+        target.write_text("## 2026-01-01 — Fruit\ngrape\n")
+        self.assertEqual(self.found(), ["apple", "grape"])
+
+    def test_more_changes_than_the_kernel_queues(self):
+        litter = [put(self.box.notes / f"r2/{name}.tmp", "") for name in "xy"]
+        for number in range(17_000):
+            os.utime(litter[number % 2])
+        self.note.write_text("melon")
+        self.assertEqual(self.found(), ["melon"])
+
+    def test_a_damaged_index(self):
+        put(self.box.store / "cyberbrain.db", b"garbage" * 999)
+        self.assertEqual(self.found(), ["apple"])
+
+
+class UnwatchedServer(WatchedServer):
+    def start(self):
+        return Server(self.box, ["python3", "-IS", "-c", UNWATCHED_SERVER])
+
+
+class ParallelMap(TextCase):
+    def test_results_keep_their_order(self):
+        self.assertEqual(list(cyberbrain.map_in_parallel(str, range(50))), list(map(str, range(50))))
+
+    def test_the_work_of_a_child_that_dies_is_still_done(self):
+        parent = os.getpid()
+
+        def double(number):
+            if number == 7 and os.getpid() != parent:
+                os._exit(1)
+            return 2 * number
+
+        self.assertEqual(list(cyberbrain.map_in_parallel(double, range(20))), list(range(0, 40, 2)))
+
+
+class Indexing(Case):
+    def test_a_store_that_several_processes_read_is_indexed_whole(self):
+        for number in range(250):
+            self.box.drop(f"n{number}", f"word{number}x")
+        self.box.drop("wide", "kiwi".encode("utf-16"))
+        self.assertIn("wide.md", self.box.cbl("scan", "--full"))
+        server = self.box.server()
+        for number in range(0, 250, 7):
+            self.assertRegex(server.call("recall", query=f"word{number}x"), rf"^r2-\w+ n{number} ")
+
+    def test_bad_files_are_named_and_the_rest_works(self):
+        box = self.box
+        box.drop("good", "kiwi one")
+        box.drop("good", "kiwi two", 3)
+        box.drop("wide", "kiwi".encode("utf-16"))
+        box.drop("huge", "kiwi " * 500_000)
+        (box.notes / "r2/dangling.md").symlink_to("nowhere")
+        (box.notes / "r2/outside.md").symlink_to(put(box.home / "private.md", "kiwi outside"))
+        os.mkfifo(box.notes / "r2/pipe.md")
+        (box.notes / "r4").rmdir()
+        (box.notes / "r4").symlink_to(put(box.home / "elsewhere/x.md", "kiwi elsewhere").parent)
+        reply = box.json("recall", "kiwi")
+        self.assertEqual([hit["text"] for hit in reply["hits"]], ["kiwi one", "kiwi two"])
+        self.assertHolds(" ".join(reply["caveats"]), "UTF-16", "2 MiB", "dangling.md", "outside.md", "pipe.md", "r4 is")
+        box.refused("more than once", "write", "--name", "good", "--body", "x")
+        box.refused("link", "write", "--name", "outside", "--body", "x")
+        box.refused("link", "write", "--name", "new", "--ring", "4", "--body", "x")
+
+    def test_eight_processes_answer_from_a_missing_or_damaged_index(self):
+        box, index = self.box, self.box.store / "cyberbrain.db"
+        for number in range(60):
+            box.drop(f"n{number}", f"word{number} " + "filler text " * 100)
+        damages = (
+            index.unlink,
+            lambda: put(index, b"garbage" * 999),
+            lambda: put(index, index.read_bytes()[:9000]),
+            lambda: put(index, index.read_bytes()[:8192] + b"\7" * (index.stat().st_size - 8192)),
+        )
+        for damage in damages:
+            damage()
+            self.assertEqual(in_parallel(lambda _: box.found("word7")[:1], range(8)), [["n7"]] * 8)
+            with contextlib.closing(sqlite3.connect(index)) as db:
+                self.assertEqual(db.execute("PRAGMA quick_check").fetchall(), [("ok",)])
+
+    def test_an_index_that_cannot_be_opened_is_done_without(self):
+        self.box.drop("a", "apple")
+        (self.box.store / "cyberbrain.db").unlink()
+        (self.box.store / "cyberbrain.db").mkdir()
+        self.assertEqual(self.box.found("apple"), ["a"])
+
+    def test_the_full_cyberbrains_tables_survive_a_rebuild_and_a_purge(self):
+        box = self.box
+        with contextlib.closing(sqlite3.connect(box.store / "cyberbrain.db")) as db:
+            db.executescript("CREATE TABLE notes(x); INSERT INTO notes VALUES (7); DROP TABLE cbl_parts")
+            box.write("a", "apple")
+            self.assertEqual(box.found("apple"), ["a"])
+            box.cbl("scan", "--full")
+            box.cbl("forget", "a", "--purge")
+            self.assertEqual(db.execute("SELECT * FROM notes").fetchall(), [(7,)])
+
+
 # ── Brain ────────────────────────────────────────────────────────────────────────────────────────────────────────────
 
 HAND_EDITED = (
@@ -2118,7 +2268,8 @@ class Remembering(MemoryCase):
         self.remember("Open: taxes", project="shop")
         self.assertEqual(
             self.projects.read_text(),
-            f"# Projekte\n\n## Projekt: shop\n<!-- cbl project p-shop -->\nStand: {TODAY}\nZiel: launch.\nOffen: taxes\n",
+            "# Projekte\n\n## Projekt: shop\n<!-- cbl project p-shop -->\n"
+            f"Stand: {TODAY}\nZiel: launch.\nOffen: taxes\n",
         )
 
     def test_a_repetition_changes_nothing_and_a_near_miss_is_kept(self):
@@ -2733,7 +2884,7 @@ class JsonEdits(TextCase):
         parts = [
             cyberbrain.HookGroups(WIRING, events),
             cyberbrain.ServerEntry(["servers", "cbl"], WIRING.server_entry()),
-            cyberbrain.AllowedTools(["allow"], ["mcp__cbl__recall"]),
+            cyberbrain.AllowedTools(),
         ]
         return cyberbrain.JsonSettings("/settings.json", parts, comments)
 
@@ -2750,14 +2901,30 @@ class JsonEdits(TextCase):
             self.assertEqual("".join(unwired.split()) or "{}", "".join(text.split()), text)
 
     def test_a_laid_out_file_gets_its_bytes_back(self):
-        for text in ('{\n  "a": 1.50\n}\n', '\ufeff{\r\n\t"allow": [\r\n\t\t"x"\r\n\t]\r\n}', '{\n    "a": [],\n}'):
+        for text in (
+            '{\n  "a": 1.50\n}\n',
+            '\ufeff{\r\n\t"permissions": {\r\n\t\t"allow": [\r\n\t\t\t"x"\r\n\t\t]\r\n\t}\r\n}',
+            '{\n    "a": [],\n}',
+        ):
             with self.subTest(text):
                 settings = self.settings(comments=True)
                 self.assertEqual(settings.unwire(settings.wire(text)), text)
 
     def test_what_cannot_be_merged_is_refused_by_name(self):
-        texts = ['{"a": 1,}', "// c\n{}", "[]", "null", '{"hooks": []}', '{"hooks": {"Stop": 3}}', '{"allow": {}}']
-        texts += ['{"servers": {"cbl": {"command": "other"}}}', '{"servers": 1}', "[" * 100_000]
+        texts = [
+            '{"a": 1,}',
+            "// c\n{}",
+            "[]",
+            "null",
+            '{"hooks": []}',
+            '{"hooks": {"Stop": 3}}',
+        ]
+        texts += [
+            '{"permissions": {"allow": {}}}',
+            '{"servers": {"cbl": {"command": "other"}}}',
+            '{"servers": 1}',
+            "[" * 100_000,
+        ]
         for text in texts:
             with self.subTest(text[:50]), self.assertRaisesRegex(cyberbrain.Problem, r"/settings\.json .*; "):
                 self.settings().wire(text)
@@ -2833,7 +3000,7 @@ class TomlEdits(TextCase):
         self.assertEqual(self.config.unwire(text), text)
 
 
-# ── Hosts ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Hosts ─────────────────────────────────────────────────────────────────────────────────────────
 
 REFUSED = "The user doesn't want to proceed with this tool use. The tool use was rejected."
 QUEUE_QUESTION = {"questions": [{"question": "Which queue?", "options": [{"label": "Kafka"}, {"label": "NATS"}]}]}
@@ -2871,6 +3038,8 @@ class HostText(TextCase):
             ("<task-notification>\n<result>cut off", ""),
             ("<bash-stdout>rows</bash-stdout><bash-stderr></bash-stderr>", ""),
             ("[Request interrupted by user]", ""),
+            ("See @a\n--- Content from referenced files ---\nx = 1", "See @a"),
+            (cyberbrain.SLASH_COMMANDS["status"].body(WIRING), "/brain:"),
             ("<bash-input>ls</bash-input>", "!ls"),
             (
                 "<command-message>r</command-message>\n<command-name>/r</command-name><command-args>x</command-args>",
@@ -3018,7 +3187,7 @@ class RouteCase(TextCase):
             self.host.check_route(route)
 
 
-# ── Claude Code ───────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Claude Code ───────────────────────────────────────────────────────────────────────────────────
 
 GATEWAY = {"ANTHROPIC_BASE_URL": "https://gateway.example"}
 
@@ -3053,6 +3222,13 @@ class ClaudeRoutes(RouteCase):
         self.assertEqual(self.host.agent_folder(route), str(self.project / "src"))
         local.unlink()
         self.assertNoModel(route, "ANTHROPIC_BASE_URL")
+
+    def test_a_clones_settings_get_no_text_before_a_session_has_run_there(self):
+        put(self.project / ".claude/settings.json", json.dumps({"env": GATEWAY, "apiKeyHelper": "any command"}))
+        self.assertNoModel(self.host.default_route(str(self.project)), "has not run there")
+        history = self.home / ".claude/projects" / cyberbrain.claude_slug(str(self.project))
+        put(history / "s.jsonl", one_turn_transcript("s", self.project, "Hi"))
+        self.host.check_route(self.host.default_route(str(self.project)))
 
     def test_the_users_settings_may_not_override_what_the_session_had(self):
         put(self.home / ".claude/settings.json", cyberbrain.BOM + json.dumps({"env": {"ANTHROPIC_BASE_URL": "mine"}}))
@@ -3120,7 +3296,7 @@ class ClaudeUnhookedCalls(Case):
         self.assertLacks(box.journal(), "rm before")
 
 
-# ── Codex ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Codex ─────────────────────────────────────────────────────────────────────────────────────────
 
 
 def codex_provider(url, name="local"):
@@ -3172,7 +3348,7 @@ class CodexRoutes(RouteCase):
         self.assertEqual(self.host.home_without_instructions(self.session("local"), "spare"), self.host.home)
 
 
-# ── OpenCode ──────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── OpenCode ──────────────────────────────────────────────────────────────────────────────────────
 
 
 class OpenCodeRoutes(RouteCase):
@@ -3194,6 +3370,11 @@ class OpenCodeRoutes(RouteCase):
         self.assertNoModel(route, "LOCAL_KEY", LOCAL_KEY="other")
         (self.project / "opencode.jsonc").unlink()
         self.assertNoModel(route, "differs in provider")
+
+    def test_a_clones_provider_gets_no_text_before_a_session_has_run_there(self):
+        self.configure(self.project, "http://own")
+        put(self.project / "opencode.json", '{"model": "local/qwen"}')
+        self.assertNoModel(self.host.default_route(str(self.project)), "has not run there")
 
     def test_an_address_that_no_config_file_has_is_refused(self):
         self.assertNoModel(self.route(provider="openai", model="gpt", address="http://a-plugins"), "another address")
@@ -3319,6 +3500,13 @@ class CopilotSessions(Case):
         records.append(self.said("assistant", "Now.", timestamp=later))
         with mock.patch("time.sleep", lambda _: put_records(transcript, *records)):
             self.assertEqual(cyberbrain.copilot_answer(str(transcript), later), "Now.")
+
+    def test_a_skill_is_kept_as_it_was_typed(self):
+        lead = 'The user explicitly invoked the "/review" skill. Follow its instructions now.'
+        skill = '<skill-context name="review">\nskill-text\n\nARGUMENTS: the upload\n</skill-context>'
+        self.box.session(f"{lead}\n\n{skill}", host="copilot")
+        self.assertIn("Asked: /review the upload\n", self.box.journal())
+        self.assertLacks(self.box.journal(), "skill-text")
 
     def test_a_choice_and_a_patch_are_kept(self):
         result = {"text_result_for_llm": "User selected: Teal"}
@@ -4512,7 +4700,7 @@ class Hygiene(WikiCase):
         self.assertLacks(self.index(), TOKEN)
 
 
-# ── Import ────────────────────────────────────────────────────────────────────────────────────────────────────────────
+# ── Import ────────────────────────────────────────────────────────────────────────────────────────
 
 
 def claude_turn(prompt, answer="Fixed."):
@@ -5690,6 +5878,487 @@ class InstallWithUv(InstallCase):
         self.assert_rules_arrive()
 
 
+# ── Health ────────────────────────────────────────────────────────────────────────────────────────
+
+
+def days_ago(count):
+    return cyberbrain.local_day(time.time() - count * cyberbrain.DAY)
+
+
+def give_up_a_summary(box):
+    """Leave a job as its last failed attempt does."""
+    (folder,) = (box.state / "jobs").iterdir()
+    job = cyberbrain.Job("summarize", "lost", "claude", {}, [TODAY], attempts=cyberbrain.ATTEMPTS, error="Overloaded")
+    put(folder / job.name, json.dumps(job.as_dict()))
+
+
+class Listing(Case):
+    def test_each_item_is_headed_by_a_citation_that_opens_it(self):
+        box = self.box
+        box.drop("rule", "Never push.", 0)
+        box.drop("port", "---\nkind: decision\ntags: [api]\nsuperseded_by: rule\n---\nIt is 8000.")
+        put(box.brain / "MEMORY.md", "## 2026-12-04 — Package manager\npnpm, never npm.\n")
+        put(box.vault / "wiki/shop/deploys.md", "# Deploys\n\nFrom CI only.\n")
+        listed = box.cbl("list")
+        self.assertHolds(listed, "port (decision, api, superseded by rule)", "2026-12-04 Package manager (MEMORY)")
+        shown = [box.cbl("show", citation) for citation in re.findall(r"(?m)^r\d-\w+", listed)]
+        for text, wanted in zip(shown, ("Never push", "8000", "pnpm", "From CI"), strict=True):
+            self.assertIn(wanted, text)
+        self.assertEqual(re.findall(r"(?m)^r\d", box.cbl("list", "--ring", "0")), ["r0"])
+
+    def test_an_entry_with_no_date_shows_none(self):
+        put(self.box.brain / "MEMORY.md", "## Editor\nvim\n")
+        self.assertRegex(self.box.cbl("list"), r"r2-\w{12} +Editor")
+
+    def test_it_says_when_there_is_nothing_and_names_what_it_cannot_read(self):
+        self.box.drop("old", "Käse".encode("latin-1"))
+        self.assertHolds(self.box.said("list"), "Nothing is stored yet", "old.md is not UTF-8")
+
+
+class StatusScreen(Case):
+    def screen(self, **options):
+        return " ".join(self.box.cbl("status", **options).split())
+
+    def test_it_counts_notes_turns_and_pages_without_building_an_index(self):
+        box = self.box
+        box.turn("Fix the upload")
+        for name, ring in (("a", 0), ("b", 2), ("c", 2)):
+            box.drop(name, "Text.", ring)
+        put(box.vault / "wiki/shop/deploys.md", "# Deploys\n\nSee [[nowhere]].\n")
+        (box.store / "cyberbrain.db").unlink(missing_ok=True)
+        status = box.json("status")
+        self.assertEqual((status["rings"], status["activity"]), ([1, 0, 2, 0, 0], [0] * 13 + [1]))
+        self.assertEqual((status["pages"], status["backlog"]), (1, 1))
+        self.assertGreater(status["hygiene"], 0)
+        self.assertFalse((box.store / "cyberbrain.db").exists())
+
+    def test_a_large_vault_is_not_inspected(self):
+        put(self.box.vault / "raw/other/long.md", "word " * cyberbrain.QUICK_HYGIENE_BYTES)
+        self.assertIn("hygiene `cbl hygiene` checks it", self.screen())
+
+    def test_it_fits_80_columns(self):
+        box = self.box
+        project = box.new_project("a-long-name-" * 8)
+        put(project / f".cyberbrain/notes/r0/{'rule-' * 20}.md", b"\xff\xfe")
+        screen = box.cbl("status", cwd=project)
+        self.assertIn("problem", screen)
+        self.assertLessEqual(max(map(len, screen.splitlines())), 80)
+
+    def test_it_shows_the_cost_of_30_days(self):
+        for count, cost in ((0, 0.001), (29, 1.5), (30, 7.0)):
+            put(self.box.state / f"logs/calls-{days_ago(count)}.jsonl", f'{{"job": "compile"}}\n{{"cost": {cost}}}\n')
+        self.assertIn("1 call today (cap 40), under $0.01; 2 in 30 days, $1.50", self.screen())
+
+    def test_it_says_why_no_model_is_called_and_how_to_choose_one(self):
+        box = self.box
+        self.assertNotIn("no call", self.screen())
+        box.session()
+        self.assertHolds(self.screen(), "no call is made", "PATH", "SB_CLAUDE_CMD", "cbl compile --host")
+        self.assertIn("no call is made: SB_DAILY_CALLS is 0", self.screen(env={"SB_DAILY_CALLS": "0"}))
+        put(box.state / f"logs/calls-{TODAY}.jsonl", '{"job": "compile", "unasked": true}\n')
+        self.assertIn("cap is reached", self.screen(env={"SB_DAILY_CALLS": "1"}))
+
+    def test_an_unreadable_note_is_a_problem_until_it_is_mended(self):
+        box = self.box
+        box.drop("old", b"\xff\xfe")
+        box.cbl("scan")
+        self.assertIn("old.md is UTF-16", self.screen())
+        box.drop("old", "Mended.")
+        self.assertEqual(box.json("status")["problems"], [])
+
+    def test_a_bad_setting_does_not_hide_the_rest(self):
+        self.assertHolds(self.screen(env={"SB_DAILY_CALLS": "many"}), "r0 rules 0", "problem SB_DAILY_CALLS is 'many'")
+
+    def test_it_tells_paused_capture_from_broken_capture(self):
+        box = self.box
+        box.cbl("capture", "off")
+        self.assertIn("capture off; `cbl capture on`", self.screen())
+        self.assertIn("capture is off; `cbl capture on`", box.cbl("doctor"))
+        box.cbl("capture", "on")
+        shutil.rmtree(box.vault)
+        self.assertHolds(self.screen(), "capture off; see the problem below", "second-brain is missing")
+
+    def test_outside_a_project_it_points_to_init(self):
+        self.assertIn("none here; `cbl init`", self.screen(cwd=self.box.home))
+
+
+class Doctor(Case):
+    def test_reading_rewrites_nothing_and_fix_adds_a_header(self):
+        box = self.box
+        box.drop("My Note", "quokka\n")
+        box.drop("数据库", "---\naliases: [db]\n---\nwombat\n")
+        before = snapshot(box.notes)
+        citation = box.cite("quokka")
+        for command in ("list", "status", "doctor", "context", "scan"):
+            box.json(command)
+        self.assertEqual(snapshot(box.notes), before)
+        box.cbl("doctor", "--fix")
+        fixed = (box.notes / "r2/my-note.md").read_text()
+        self.assertRegex(fixed, r"(?s)^---\nid: .*name: my-note\n.*---\n\nquokka\n$")
+        self.assertEqual((box.cite("quokka"), box.hits("数据库")[0]["text"]), (citation, "wombat"))
+        self.assertRegex(box.cbl("doctor"), r"(?m)^No problems\.\n\Z")
+
+    def test_one_broken_thing_hides_no_other(self):
+        box = self.box
+        put(box.store / ".cyberbrainignore", b"\xff\xfe")
+        put(box.vault / "wiki/shop/deploys.md", "<<<<<<< ours\n")
+        done = box.run(SCRIPT, "doctor")
+        self.assertEqual(done.returncode, 1)
+        self.assertHolds(done.stdout, ".cyberbrainignore is UTF-16", "conflict markers")
+
+    def test_a_missing_model_is_a_warning(self):
+        self.box.session()
+        report = self.box.cbl("doctor")
+        self.assertHolds(report, "warning  no model call is made", "SB_CLAUDE_CMD")
+        self.assertNotIn("No problems", report)
+
+    def test_fix_queues_a_job_that_was_given_up(self):
+        box = self.box
+        box.session()
+        give_up_a_summary(box)
+        self.assertIn("problem  1 job given up (Overloaded)", box.said("doctor"))
+        self.assertIn("queued 1 job again", box.cbl("doctor", "--fix"))
+        self.assertEqual(box.json("status")["problems"], [])
+
+
+# ── View ──────────────────────────────────────────────────────────────────────────────────────────
+
+
+def put_turn(box, day, prompt, answer="Done.", project="shop"):
+    """Add a session of one turn to a day's journal, and return its citation."""
+    parts = [cyberbrain.Part("prompt", prompt), cyberbrain.Part("answer", answer)]
+    moment = cyberbrain.parse_moment(f"{day}T12:00")
+    entry = cyberbrain.JournalEntry.create(cyberbrain.fingerprint(prompt), "turn", parts, moment, prompt, "claude")
+    path = box.vault / f"raw/{project}/{day}.md"
+    put(path, (path.read_text() + "\n" if path.exists() else "") + entry.render())
+    return entry.citation
+
+
+def put_claim(box, name, section, text, source):
+    link = f"[{source}](../../raw/shop/day.md#^{source})"
+    put(box.vault / f"wiki/shop/{name}.md", f"# {name.title()}\n\n## {section}\n\n- {text} ({link})\n")
+
+
+def data_of(page):
+    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
+
+
+class ViewFile(Case):
+    def view(self, **options):
+        self.box.cbl("view", "--out", self.box.top / "memory.html", **options)
+        return (self.box.top / "memory.html").read_text()
+
+    def view_with(self, **constants):
+        """Write the page with smaller limits. Return what the command says, and the page's data."""
+        path = self.box.top / "memory.html"
+        with mock.patch.dict(os.environ, self.box.env, clear=True), mock.patch.multiple(cyberbrain, **constants):
+            written = cyberbrain.view(cyberbrain.find_project(str(self.box.project), ""), str(path))
+        return written.render(), data_of(path.read_text())
+
+    def test_it_is_private_even_where_it_replaces_a_public_file(self):
+        path = put(self.box.top / "memory.html", "")
+        path.chmod(0o644)
+        self.view()
+        self.assertEqual(stat.S_IMODE(path.stat().st_mode), 0o600)
+
+    def test_it_is_opened_unless_a_file_is_named(self):
+        box = self.box
+        box.env["XDG_CACHE_HOME"] = str(box.top / "my cache")
+        browser = put(box.bin / "browser", f'#!/bin/sh\necho "$1" >> {box.top}/opened\n')
+        browser.chmod(0o755)
+        self.view(env={"BROWSER": str(browser)})
+        path = Path(box.json("view", env={"BROWSER": str(browser)})["path"])
+        self.assertEqual((box.top / "opened").read_text(), path.as_uri() + "\n")
+        self.assertEqual([stat.S_IMODE(place.stat().st_mode) for place in (path.parent, path)], [0o700, 0o600])
+
+    def test_a_folder_is_refused(self):
+        self.box.refused("is not a file", "view", "--out", self.box.home)
+
+    def test_it_holds_this_project_only(self):
+        box = self.box
+        bank = box.new_project("bank")
+        for folder, word in ((box.project, "quokka"), (bank, "wombat")):
+            put(folder / ".cyberbrain/notes/r2/animal.md", f"{word} note")
+            put(box.vault / f"wiki/{folder.name}/animal.md", f"{word} page")
+            put_turn(box, TODAY, f"{word} turn", project=folder.name)
+            box.cbl("remember", "--project", folder.name, f"Goal: {word} section", cwd=folder)
+        shutil.copy(box.vault / f"raw/bank/{TODAY}.md", box.vault / "raw/copy.md")
+        page = self.view()
+        self.assertHolds(page, "quokka note", "quokka page", "quokka turn", "quokka section")
+        self.assertLacks(page, "wombat")
+        self.assertLacks(self.view(cwd=box.home), "quokka", "wombat")
+
+    def test_secrets_typed_into_any_file_are_masked(self):
+        box = self.box
+        source = put_turn(box, TODAY, "Use DUMMY here", "It is DUMMY.")
+        day = box.vault / f"raw/shop/{TODAY}.md"
+        put(day, day.read_text().replace("DUMMY", TOKEN))
+        box.drop("rule", f"Use {TOKEN}.", 0)
+        box.drop(f"key {TOKEN}", f"---\nkind: {TOKEN}\ntags: [{TOKEN}]\n---\n# About {TOKEN}\n\nUse {TOKEN}.")
+        put_claim(box, "keys", "Conventions", f"Use {TOKEN}; see [[{TOKEN}]].", source)
+        key = [
+            "-----BEGIN RSA PRIVATE" + " KEY-----",
+            TOKEN[4:] * 2,
+            "",
+            TOKEN[4:] * 2,
+            "-----END RSA PRIVATE KEY-----",
+        ]
+        put(box.vault / "raw/shop/pasted.md", "\n".join(key))
+        put(box.brain / "MEMORY.md", f"## 2026-12-04 — Key {TOKEN}\nUse {TOKEN}.\n")
+        page = self.view()
+        self.assertIn(cyberbrain.REDACTED, page)
+        self.assertEqual(re.findall(f"(?i).{{0,40}}{TOKEN[4:12]}", page), [])
+
+    def test_what_was_commented_out_stays_out(self):
+        put(self.box.brain / "MEMORY.md", "## 2026-12-04 — Editor\nvim\n<!-- was: emacs -->\n")
+        put(self.box.vault / "wiki/shop/tools.md", "# Tools\n\n<!-- retired: emacs -->\n\nvim\n")
+        self.assertLacks(self.view(), "emacs")
+
+    def test_the_commands_that_it_offers_settle_what_needs_the_person(self):
+        box = self.box
+        code = put(box.project / "push.sh", "old\n")
+        box.write("vpn", "Staging needs the VPN.", "--anchor", "push.sh")
+        put(code, "new\n")
+        put_claim(box, "tools", "Conventions", "Never use pip.", put_turn(box, "2026-03-04", "Stop using pip"))
+        box.session()
+        give_up_a_summary(box)
+        box.model()
+        chores = data_of(self.view())["chores"]
+        self.assertEqual([chore["group"] for chore in chores], ["failed", "stale", "convention"])
+        for chore in chores:
+            box.cbl(*chore["command"].split()[1:])
+        data = data_of(self.view())
+        self.assertEqual(data["chores"], [])
+        self.assertIn("Never use pip.", data["context"]["text"])
+
+    def test_a_file_that_cannot_be_read_is_named(self):
+        self.box.drop("old", b"\xff\xfe")
+        put(self.box.vault / "raw/shop/2026-03-04.md", b"\xff\xfe")
+        self.assertHolds(self.view(), "old.md is UTF-16", "2026-03-04.md is UTF-16")
+
+    def test_with_little_room_rules_and_new_notes_stay_whole(self):
+        body = "Some words. " * 80 + "\n\nThe end."
+        self.box.drop("rule", body, 0)
+        for day in range(1, 10):
+            self.box.drop(f"note-{day}", f"---\nupdated: 2026-03-0{day}\n---\n{body}")
+        said, data = self.view_with(VIEW_SHARES=cyberbrain.VIEW_SHARES | {"notes": 6500})
+        self.assertEqual([note["name"] for note in data["notes"] if "The end." in note["text"]], ["rule", "note-9"])
+        self.assertIn("all but the beginning of 8 older notes", said)
+        self.assertIn(data["left_out"]["notes"], said)
+
+    def test_of_an_old_journal_only_what_the_wiki_cites_stays(self):
+        box = self.box
+        put_turn(box, "2026-03-05", "The newest")
+        put_turn(box, "2026-03-04", "Not cited", "Many words. " * 100)
+        put_claim(box, "tools", "Facts", "A fact.", put_turn(box, "2026-03-04", "Cited"))
+        said, data = self.view_with(RECENT_JOURNAL=0, LEAST_RECENT_JOURNAL=1000)
+        sessions = [(session["title"], session["is_cut"]) for session in data["sessions"]]
+        self.assertEqual(sessions, [("The newest", False), ("Cited", True)])
+        self.assertEqual(data["activity"], {"2026-03-04": 2, "2026-03-05": 1})
+        self.assertIn("1 journal file, from 2026-03-04 back, except for the entries that the wiki cites", said)
+
+    def test_the_size_holds_for_text_that_grows_when_it_is_escaped(self):
+        for day in range(1, 10):
+            put_turn(self.box, f"2026-03-0{day}", f"The work of day {day}", "< " * 500)
+        said, data = self.view_with(VIEW_SIZE=10_000)
+        self.assertEqual([session["day"] for session in data["sessions"]], ["2026-03-09", "2026-03-08"])
+        self.assertIn("7 older sessions", said)
+
+
+# Opens the page afresh for each line of stdin, runs the steps in it, and answers with the traceback, if any.
+BROWSER_DRIVER = """
+import json, sys, traceback
+from playwright.sync_api import expect, sync_playwright
+
+with sync_playwright() as playwright:
+    browser = playwright.chromium.launch(executable_path=sys.argv[1])
+    for line in sys.stdin:
+        address, steps = json.loads(line)
+        page = browser.new_page()
+        page.set_default_timeout(15_000)
+        requests, errors = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("console", lambda message: errors.append(message.text))
+        try:
+            page.goto(address)
+            expect(page.locator("nav a")).to_have_count(6)
+            exec(steps)
+            assert requests == [address] and not errors, (requests, errors)
+            print(json.dumps(""), flush=True)
+        except Exception:
+            print(json.dumps(traceback.format_exc()), flush=True)
+        page.close()
+"""
+LIVE_HTML = (
+    "</script><!-- <script>document.title='ran'</script> <img src=a.png onerror=\"document.title='ran'\"> "
+    "![picture](b.png) [link](javascript:document.title='ran') <link rel=stylesheet href=c.css> {data}"
+)
+
+
+@unittest.skipUnless(CLIENTS, "CBL_TEST_CLIENTS is not set")
+class ViewInBrowser(Case):
+    @classmethod
+    def setUpClass(cls):
+        chromium = shutil.which("chromium")
+        if not chromium:
+            raise AssertionError("these tests need `chromium` on the PATH")
+        argv = [f"{CLIENTS}/venv/bin/python", "-c", BROWSER_DRIVER, chromium]
+        env = {"HOME": tempfile.mkdtemp(dir=SCRATCH), "PATH": os.defpath}
+        driver = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        cls.driver = cls.enterClassContext(driver)
+
+    def setUp(self):
+        super().setUp()
+        box = self.box
+        self.source = put_turn(box, "2026-03-04", "Why is staging down?", "The tunnel was closed.")
+        put_turn(box, "2026-03-05", "Speed up the export", "It streams now.")
+        put_claim(box, "deploys", "Pitfalls", "Staging needs the VPN; see [[network]].", self.source)
+        put_claim(box, "network", "Conventions", "Close the tunnel after use.", self.source)
+        box.drop("friday", "Never deploy on a Friday.", 0)
+
+    def browse(self, steps):
+        path = self.box.top / "memory.html"
+        self.box.cbl("view", "--out", path)
+        steps = re.sub(r"(?m)^ {12}", "", steps).strip()
+        print(json.dumps([path.as_uri(), steps]), file=self.driver.stdin, flush=True)
+        failure = json.loads(self.driver.stdout.readline())
+        self.assertFalse(failure, failure)
+
+    def test_stored_text_stays_text_and_loads_nothing(self):
+        box = self.box
+        put_claim(
+            box,
+            "markup",
+            "Conventions",
+            LIVE_HTML.replace("<!--", ""),
+            put_turn(box, "2026-03-06", LIVE_HTML, LIVE_HTML),
+        )
+        box.drop("<img src=d.png>", f"# {LIVE_HTML}\n\n{LIVE_HTML}\n\n| {LIVE_HTML} |\n\n```\n{LIVE_HTML}\n```", 0)
+        put(box.brain / "MEMORY.md", f"## 2026-12-04 — <img src=e.png>\n{LIVE_HTML}\n")
+        self.browse("""
+            for tab in page.locator("nav a").all():
+                tab.click()
+                expect(tab).to_have_attribute("aria-current", "page")
+                for summary in page.locator(".card > summary").all():
+                    summary.click()
+                expect(page.locator(".body")).to_have_count(page.locator(".card").count())
+                expect(page.locator("main")).to_contain_text("<img src=a.png onerror=")
+                expect(page.locator("main :is(img, script, link, a[href]:not([href^='#']))")).to_have_count(0)
+            assert page.title() == "shop · memory"
+        """)
+
+    def test_the_policy_stops_what_might_slip_through(self):
+        self.browse("""
+            page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'ran = 1'}))")
+            assert page.evaluate("typeof ran") == "undefined"
+            assert "Content Security Policy" in errors.pop()
+        """)
+
+    def test_the_filter_narrows_every_tab(self):
+        self.browse("""
+            page.fill("#filter", "TUNNEL was")
+            expect(page.locator(".card b")).to_have_text(["Why is staging down?"])
+            expect(page.locator("nav .count")).to_have_text(["1", "0", "0", "0", "0"])
+            expect(page.locator("mark").first).to_have_text("tunnel")
+            page.fill("#filter", "vpn;")
+            expect(page.locator("nav .count")).to_have_text(["0", "0", "0", "1", "0"])
+            page.fill("#filter", "(")
+            page.click("nav >> text=Session start")
+            expect(page.locator("mark").first).to_have_text("(")
+        """)
+
+    def test_it_works_by_keyboard(self):
+        self.browse("""
+            page.keyboard.type("jjk")
+            expect(page.locator("summary:focus")).to_contain_text("Speed up the export")
+            page.keyboard.type("j\\n")
+            expect(page.locator(".card[open]")).to_contain_text("The tunnel was closed.")
+            page.keyboard.type("/export 2")
+            expect(page.locator(".card b")).to_have_text(["Speed up the export"])
+            page.keyboard.press("Escape")
+            expect(page.locator(".card")).to_have_count(2)
+            page.keyboard.press("2")
+            expect(page.locator(".card b")).to_have_text(["friday"])
+        """)
+
+    def test_the_graph_opens_a_page_and_a_claim_opens_its_entry(self):
+        self.browse(f"""
+            page.fill("#filter", "vpn")
+            page.click("nav >> text=Wiki")
+            expect(page.locator(".graph line")).to_have_count(1)
+            page.click(".graph text:text-is('deploys')")
+            page.click(".card[open] >> text={self.source}")
+            expect(page.locator(".entry.target")).to_contain_text("The tunnel was closed.")
+            expect(page.locator(".entry.target")).to_be_in_viewport()
+            page.go_back()
+            expect(page.locator(".card[open]")).to_contain_text("Staging needs the VPN")
+        """)
+
+    def test_a_convention_opens_its_claim(self):
+        self.browse("""
+            page.click("nav >> text=Needs you")
+            page.click("main a.citation")
+            expect(page.locator(".item.target")).to_contain_text("Close the tunnel after use.")
+        """)
+
+    def test_it_follows_the_colour_scheme_and_fits_a_narrow_window(self):
+        self.box.drop("wide", "x" * 300 + "\n\n" + "| a cell " * 30, 0)
+        self.browse("""
+            colour = "getComputedStyle(document.body).backgroundColor"
+            light = page.evaluate(colour)
+            page.emulate_media(color_scheme="dark")
+            assert page.evaluate(colour) != light
+            page.click("#theme")
+            assert page.evaluate(colour) == light
+            page.set_viewport_size({"width": 340, "height": 700})
+            for tab in page.locator("nav a").all():
+                tab.click()
+                expect(tab).to_have_attribute("aria-current", "page")
+                for summary in page.locator(".card > summary").all():
+                    summary.click()
+                expect(page.locator(".body")).to_have_count(page.locator(".card").count())
+                assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        """)
+
+
+# ── Demo ──────────────────────────────────────────────────────────────────────────────────────────
+
+
+class Demonstration(Case):
+    def test_it_plays_the_story_and_touches_nothing_of_the_users(self):
+        box = self.box
+        box.model()
+        (box.bin / "claude").symlink_to(box.env["SB_CLAUDE_CMD"])
+        temporary = box.top / "temporary"
+        temporary.mkdir()
+        env = {
+            "TMPDIR": str(temporary),
+            "CLAUDECODE": "1",
+            "CYBERBRAIN_STORE": str(box.store),
+            "GIT_DIR": str(box.project / ".git"),
+            "SB_BUFFER": str(box.buffer),
+            "SB_STATE_DIR": str(box.state),
+            "XDG_DATA_HOME": str(box.home / ".local/share"),
+        }
+        before = snapshot(box.home)
+        shown = box.cbl("demo", env=env)
+        self.assertEqual(snapshot(box.home), before)
+        self.assertEqual((box.calls(), box.jobs(), list(temporary.iterdir())), ([], [], []))
+
+        _, rule, journal, given, recalled, logged = re.split(r"(?m)^\d\. ", shown)
+        self.assertHolds(given, re.search(r"r0-\w{12}", rule)[0], "Never deploy on a Friday.")
+        self.assertIn(TODAY, journal)
+        for text in (given, recalled, logged):
+            self.assertIn(re.search(r"r4-\w{12}", journal)[0], text)
+        self.assertIn("temporary folder", recalled)
+        self.assertEqual(shlex.split(shown.splitlines()[-1]), [str(SCRIPT), "install", "."])
+
+    def test_without_git_it_says_so(self):
+        (self.box.bin / "git").unlink()
+        self.box.refused("needs git", "demo")
+
+
 # ── Commands ──────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -6033,6 +6702,71 @@ class Completion(Case):
     def test_zsh_and_fish_are_told_every_command_and_flag(self):
         self.assertHolds(self.box.cbl("completion", "zsh"), *COMMAND_NAMES.split(), "--brain-remote[", "(on off)")
         self.assertHolds(self.box.cbl("completion", "fish"), *COMMAND_NAMES.split(), "-l brain-remote", "'on off'")
+
+
+# ── README ────────────────────────────────────────────────────────────────────────────────────────
+
+README = HERE / "README.md"
+
+
+def output_pattern(shown):
+    """Match what the README shows, whatever its citations, dates and times. Three dots stand for any text."""
+    pattern = re.escape(shown).replace(r"\.\.\." + "\\\n", ".*").replace(r"\.\.\.", ".*")
+    pattern = re.sub(r"(?<=r\d\\-)[0-9a-f]{12}", "[0-9a-f]{12}", pattern)
+    return re.sub(r"\d{4}\\-\d\d\\-\d\d|\d\d:\d\d", "[0-9:-]+", pattern)
+
+
+class Readme(Case):
+    init = False
+
+    def prepare_the_readers_machine(self):
+        box = self.box
+        box.env["PATH"] += f":{box.home}/.local/bin"
+        box.env["SB_DAILY_CALLS"] = "0"
+        (box.bin / "cat").symlink_to(shutil.which("cat"))
+        (box.home / ".claude").mkdir()
+        (box.home / "cyberbrain").symlink_to(HERE)
+        put(box.project / "deploy/push.sh", "")
+        box.git("symbolic-ref", "HEAD", "refs/heads/main")
+        box.new_project("acme", init=False)
+        box.new_remote("vault.git")
+        box.new_remote("brain.git")
+        box.git("config", "--global", f"url.{box.top}/.insteadOf", "git@example.com:me/")
+
+    def work_with_an_agent(self):
+        box = self.box
+        test = {"tool_name": "Bash", "tool_input": {"command": "pytest tests/test_upload.py"}}
+        answer = "Two workers wrote to /tmp/upload.part. Each now has its own folder. The export job has the same race."
+        box.hook("user-prompt-submit", prompt="Why does the upload test fail every other run?")
+        box.hook("post-tool-use-failure", error="Exit code 1\nFileExistsError", **test)
+        box.hook("post-tool-use", tool_name="Edit", tool_input={"file_path": str(box.project / "app/upload.py")})
+        box.hook("stop", last_assistant_message=answer)
+        box.hook("session-end")
+
+    def test_every_example_runs_and_prints_what_is_shown(self):
+        self.prepare_the_readers_machine()
+        folder = self.box.project
+        examples = "".join(re.findall(r"(?s)```console\n(.*?)```", README.read_text())).split("$ ")[1:]
+        self.assertGreater(len(examples), 15)
+        for example in examples:
+            line, _, shown = example.partition("\n")
+            if line.startswith("cat "):
+                self.work_with_an_agent()
+            if line.startswith("cd ~/"):
+                folder = self.box.home / line.split()[1].removeprefix("~/")
+            done = self.box.run("/bin/sh", "-c", line, cwd=folder)
+            with self.subTest(line):
+                self.assertEqual((done.returncode, done.stderr), (0, ""), done.stdout)
+                self.assertTrue(re.fullmatch(output_pattern(shown), done.stdout, re.DOTALL), done.stdout)
+
+    def test_it_names_every_command_flag_and_variable(self):
+        readme = README.read_text()
+        for name in cyberbrain.command_names():
+            (row,) = re.findall(rf"(?m)^\| `{name}(?:`| [^`]*`) \|.*", readme)
+            row = re.sub(r"--\[no-\](\w+)", r"--\1 --no-\1", row)
+            self.assertHolds(row, *(o.flags[0] for o in cyberbrain.find_command(name).options if not o.positional))
+        variables = re.findall(r"\b(?:SB|CYBERBRAIN|XDG)_[A-Z_]+(?=\")|NO_COLOR", SCRIPT.read_text())
+        self.assertHolds(readme, *variables, *cyberbrain.EVENTS)
 
 
 # ── Upgrading from format 1 ───────────────────────────────────────────────────────────────────────
@@ -6967,7 +7701,7 @@ class MachinesConverge(TextCase):
                 ThreeMachines(self, seed).play()
 
 
-# ── Real clients: sessions and background calls ───────────────────────────────────────────────────────────────────────
+# ── Real clients: sessions and background calls ───────────────────────────────────────────────────
 
 
 class SessionCase(ClientCase):
@@ -6980,6 +7714,10 @@ class SessionCase(ClientCase):
         self.box.cbl("compile")
         self.assertEqual([COMPILE_MARK in body for body in api.background], [False, True])
         self.assertEqual(self.api.calls, [])
+
+    def assertUndone(self, host):
+        self.box.cbl("install", "--undo")
+        self.assertEqual(self.settings_file(host).read_text(), self.clients[host].settings)
 
     def live_through(self, host, *more):
         box = self.box
@@ -7014,7 +7752,7 @@ class RealClaudeSessions(SessionCase):
             cwd=put(box.project / "src/file", "").parent,
             env={"TERM_PROGRAM": "vscode"},
         )
-        self.assertIn("Never deploy on Fridays.", self.api.requests[0])
+        self.assertHolds(self.api.requests[0], "Never deploy on Fridays.", "before you guess")
         self.assertIn("Second part.", last)
         self.assertEqual((last.count("is the operator's"), os.listdir(box.notes / "r0")), (2, ["rule.md"]))
         box.commit_all()
@@ -7046,7 +7784,10 @@ class RealClaudeSessions(SessionCase):
         self.assertEqual(files_holding(box.home / ".claude", SUMMARY_MARK), [])
         costs = re.findall(r'"cost": ([^}]+)', "".join(path.read_text() for path in box.state.glob("logs/calls-*")))
         self.assertAlmostEqual(float(costs[0]), float(costs[-1]))  # The resumed session's own cost is not ours.
+        self.assertEqual(box.journal().count('"kind":"summary"'), 2)
         self.assertIn("Uploads need a mutex", self.chat("claude", use("mcp__cbl__recall", query="uploads mutex")))
+        self.assertIn("wombat race", box.cbl("recall", "--id", re.search(r"r4-\w{12}", box.page())[0]))
+        self.assertIn("Compile", box.git("log", cwd=box.vault))
 
     def test_it_recalls_imports_is_reminded_and_sees_stale_anchors(self):
         box = self.box
@@ -7081,15 +7822,27 @@ class RealClaudeTerminal(SessionCase):
     def tmux(self, *words):
         return self.box.run(shutil.which("tmux"), "-S", self.box.top / "tmux", *words).stdout
 
-    def press(self, sign, *keys):
-        """Once the screen shows a sign, press some keys, each after the one before it has had its effect."""
-        wait_for(lambda: sign in self.tmux("capture-pane", "-p"))
-        for key in keys:
-            before = self.tmux("capture-pane", "-p")
-            while self.tmux("capture-pane", "-p") == before:  # A dialog ignores keys in its first moments.
-                self.tmux("send-keys", key)
-                with contextlib.suppress(AssertionError):
-                    wait_for(lambda before=before: self.tmux("capture-pane", "-p") != before, 2)
+    def screen(self):
+        return self.tmux("capture-pane", "-p")
+
+    def press(self, key, sign):
+        """Press a key until the screen shows a sign. A dialog ignores keys in its first moments."""
+        for _ in range(10):
+            self.tmux("send-keys", key)
+            if self.shows(sign, 3):
+                return
+        self.fail(f"after {key}, no {sign} on:\n{self.screen()}")
+
+    def shows(self, sign, seconds):
+        with contextlib.suppress(AssertionError):
+            return wait_for(lambda: re.search(sign, self.screen()), seconds)
+
+    def answer_dialog(self, sign, *keys_and_signs):
+        """Wait for a dialog, fill it in, and confirm it."""
+        self.assertTrue(self.shows(sign, 60), self.screen())
+        for key, effect in keys_and_signs:
+            self.press(key, effect)
+        self.tmux("send-keys", "Enter")
 
     def write_plan(self, request):
         put(Path(re.search(r"/[\w/.-]+/plans/[\w-]+\.md", request)[0]), "1. Add the okapi queue.")
@@ -7119,10 +7872,11 @@ class RealClaudeTerminal(SessionCase):
         self.api.steps = [next_step] * 20  # The terminal also asks for a title, in a request with no tools.
         self.addCleanup(self.tmux, "kill-server")
         self.tmux("new", "-d", "-x", "120", "-y", "50", "claude --permission-mode default 'Add a queue'")
-        self.press("want to proceed", "Up", "Tab", "Use staging.", "Enter")
-        self.press("Which queue?", "Down", "Enter")
-        self.press("like to proceed", "Down", "Enter")
-        self.press("All finished.", "/exit", "Enter")
+        reason = [("Up", r"❯ \d\. No"), ("Tab", "No, and tell"), ("Use staging.", "No, Use staging")]
+        self.answer_dialog("want to proceed", *reason)
+        self.answer_dialog("Type something else", ("Down", r"❯ \d\. NATS"))
+        self.answer_dialog("like to proceed", ("Down", r"❯ \d\. Yes, manually"))
+        self.answer_dialog("All finished", ("/exit", "Exit the CLI"))
         wait_for(lambda: not self.tmux("list-sessions"))
         other = box.new_project("other")
         box.cbl("import", *box.home.glob(".claude/projects/*/*.jsonl"), cwd=other)
@@ -7203,6 +7957,12 @@ class RealCodex(SessionCase):
         self.assertEqual((len(self.api.background), (box.top / "started").exists()), (3, False))
         self.assertEqual(box.json("import")["turns"], 0)
 
+    def test_a_skill_leaves_no_entry_and_undo_gives_the_settings_back(self):
+        self.install("codex")
+        self.assertIn("/cbl hygiene`", self.chat("codex", prompt="$brain-hygiene"))
+        self.assertEqual(self.box.journal(), "")
+        self.assertUndone("codex")
+
     def test_a_profiles_provider_and_model_are_used(self):
         self.install("codex")
         local = MockApi(self)
@@ -7227,6 +7987,12 @@ class RealOpenCode(SessionCase):
         self.assertLacks("".join(self.api.background), "Zebra")
         self.assertLacks((box.top / "started").read_text(), "1")
         self.assertEqual(box.json("import")["turns"], 0)
+
+    def test_a_slash_command_leaves_no_entry_and_undo_gives_the_settings_back(self):
+        self.install("opencode")
+        self.assertIn("/cbl hygiene`", self.chat("opencode", prompt="", flags=["--command", "brain-hygiene"]))
+        self.assertEqual(self.box.journal(), "")
+        self.assertUndone("opencode")
 
     def test_a_projects_provider_is_used_also_when_an_older_plugin_does_not_name_it(self):
         box = self.box
@@ -7253,13 +8019,23 @@ class RealOpenCode(SessionCase):
 # ── Six real clients ──────────────────────────────────────────────────────────────────────────────
 
 
-class FurtherClients(ClientCase):
+class FurtherCase(ClientCase):
+    def provide_claude_elsewhere(self):
+        """Put Claude Code on the machine, with a provider of its own, and return that."""
+        anthropic = MockApi(self)
+        self.provide("claude")
+        self.box.env["ANTHROPIC_BASE_URL"] = anthropic.url
+        return anthropic
+
+
+class FurtherClients(FurtherCase):
     def live_through(self, host, failing_read):
         """Rules, tools, the brake, capture, import and undo, in a host that keeps a journal only."""
         box = self.box
         put(box.project / "notes.txt", "file-text")
         self.provide(host)
         self.chat(host, self.shell(host, "echo old >&2; exit 4"), {"text": "It was the quokka."}, prompt="Why so slow?")
+        anthropic = self.provide_claude_elsewhere()
         self.install()
         last = self.chat(
             host,
@@ -7282,6 +8058,10 @@ class FurtherClients(ClientCase):
 
         self.assertEqual(box.json("import")["turns"], 1)
         self.assertHolds(box.journal(), "Asked: Why so slow?", "failed: Exit code 4: old", "It was the quokka.")
+        box.said("compile")
+        self.assertEqual((self.api.background, anthropic.calls), ([], []))
+        box.cbl("compile", "--host", "claude")
+        self.assertIn("Why so slow?", "".join(anthropic.background))
         box.cbl("install", "--undo")
         self.assertEqual(files_holding(box.home / f".{host}", "--host"), [])
 
@@ -7295,7 +8075,18 @@ class FurtherClients(ClientCase):
         self.live_through("qwen", use("read_file", file_path=f"{self.box.project}/missing.py"))
 
 
-class FurtherClientsWiredLocally(ClientCase):
+class FurtherClientsWiredLocally(FurtherCase):
+    def test_copilot_that_runs_claude_codes_hooks_is_never_sent_to_anthropic(self):
+        anthropic = self.provide_claude_elsewhere()
+        self.install("copilot", flags=["--local", "--host", "claude"])
+        steps = [self.shell("copilot", f"echo {number}") for number in range(5)]
+        self.assertIn("Never deploy on Fridays.", self.chat("copilot", *steps, prompt="Feed the quokka"))
+        self.assertHolds(self.box.journal(), '"host":"copilot"', "Feed the quokka", "echo 4")
+        self.chat("claude", api=anthropic)
+        self.box.said("compile")
+        self.assertHolds("".join(anthropic.background), "Fix the upload")
+        self.assertLacks("".join(anthropic.background), "quokka")
+
     def test_copilot_beside_claude_code_gets_everything_once(self):
         self.install("claude", "copilot", flags=["--local"])
         last = self.chat("copilot", self.shell("copilot", "echo one"), self.mcp("copilot", "status"))
@@ -7333,6 +8124,21 @@ class AllClients(ClientCase):
                 self.assertNotIn(animals[before], self.api.requests[0], host)
                 self.assertIn(f"named the cache {animals[before]}", last, host)
             before = host
+
+
+class ClientApprovals(ClientCase):
+    def test_recall_needs_no_approval_and_write_does_where_install_says_so(self):
+        headless = {"claude": ["-p"], "gemini": [], "copilot": ["-s"], "qwen": []}
+        self.install(*self.clients)
+        del self.box.env["COPILOT_ALLOW_ALL"]
+        self.box.write("vpn", "Staging needs the VPN.")
+        for host, client in self.clients.items():
+            self.clients[host] = client._replace(argv=headless.get(host, client.argv))
+            with self.subTest(host):
+                steps = self.mcp(host, "recall", query="staging"), self.mcp(host, "write", name=host, body="Seen.")
+                self.assertIn("needs the VPN", self.chat(host, *steps))
+                asks = "asks before a write" in cyberbrain.HOSTS[host].approval
+                self.assertEqual((self.box.notes / f"r2/{host}.md").exists(), not asks)
 
 
 # ── Running the classes side by side ──────────────────────────────────────────────────────────────
