@@ -720,6 +720,7 @@ STATING_SIGNS = (":", "is", "is:", "ist", "lautet", "by")
 PASSWORD_FLAGS = (
     ("mysql", " -p"), ("mariadb", " -p"), ("sshpass", " -p "), ("redis-cli", " -a "), ("curl", " -u "),
     ("docker login", " -p "), ("podman login", " -p "), ("az login", " -p "), ("curl", " --user "),
+    ("mongo", " -p "), ("ldap", " -w "), ("sqlcmd", " -P "),
 )  # fmt: skip
 # Near one of these, or a label, a word that looks like a password is taken for one.
 SECRET_CUES = (
@@ -844,7 +845,8 @@ def without_terms(word: str) -> str:
 
 def looks_chosen(word: str) -> bool:
     """Tell a password such as Winter2026 or p@ssw0rd from a name such as base64url, session2 or E0382."""
-    if word.isupper() or word.isalpha():
+    is_camel_case = word.isalnum() and word[0].islower() and shape_of(word).count("aAaa") >= 2
+    if word.isupper() or word.isalpha() or is_camel_case:
         return False
     for _, part in split_at(without_terms(word), "-_."):
         shape = shape_of(part)
@@ -922,7 +924,7 @@ class Labelled:
         self.is_capitals = text[end - len(name) : end].isupper()
         self.is_tight = joint == "="
         self.is_quoted = joint.endswith(("'", '"'))
-        self.sign = "".join(character for character in joint if character not in QUOTES + "\\*] \t")
+        self.sign = "".join(character for character in joint if character not in QUOTES + "\\*] \t").lower()
         if joint.startswith((" for ", " für ")):
             self.sign = "is"
         is_yaml = ":" in joint and joint.endswith((" ", "\t", *QUOTES))  # Only there does a value come a line later.
@@ -930,6 +932,8 @@ class Labelled:
         self.value = read_value(text, self.start) if joint and ("\n" not in joint or is_yaml) else ""
         self.end = self.start + len(self.value)
         self.ends_line = text[self.end : self.end + 1] in "\r\n"
+        self.follows_login = "login " in text[max(0, end - 80) : end].rpartition("\n")[2]  # as in .netrc
+        self.line = cut_at(text[self.start : self.start + 200], ("\n", ". ", ", ")).rstrip(". \r") if self.value else ""
 
     def is_assigned(self) -> bool:
         return self.sign in ("=", ":", "：", ":=", "=>", ":str=", ":string=")
@@ -965,6 +969,15 @@ class Labelled:
         is_key = parts & {"secret", "token", "auth"} or (self.is_capitals and "key" in parts and "public" not in parts)
         return "key" if self.is_assigned() and is_random and is_key else ""
 
+    def is_phrase(self) -> bool:
+        """Tell a passphrase, or a key in groups of four, from prose, which has short words."""
+        words = self.line.split(" ")
+        if not all(word.isalnum() and len(word) >= 4 for word in words):
+            return False
+        if len(words) >= 4 and all(len(word) == 4 for word in words):
+            return True
+        return len(words) >= 4 and self.is_assigned() and self.name.endswith(PASSWORD_ENDINGS) and self.line.islower()
+
     def is_likely(self) -> bool:
         value = self.value[:100]
         if len(value) < 6 or not self.is_literal() or self.is_commit():
@@ -975,7 +988,10 @@ class Labelled:
         if self.name.endswith(PASSWORD_ENDINGS) or self.name in ("pass", "pw", "pwd"):
             is_flag = self.name.startswith("__") and not self.sign and value[0] != "-"
             is_listed = self.sign == "," and value.startswith(self.name)  # ["password", "password2"]
-            return is_flag or (is_verbatim and " " not in value) or (is_odd and not is_listed)
+            is_argument = self.sign == "," and self.is_quoted and self.is_capitals and not value.isupper()
+            is_field = self.sign.strip().endswith(("value:", ":|")) or (self.sign == ":" and self.name.startswith("pw"))
+            is_last = self.ends_line and (is_field or (self.follows_login and not self.sign))
+            return is_flag or is_argument or is_last or (is_verbatim and " " not in value) or (is_odd and not is_listed)
         if self.name.endswith(KEY_ENDINGS) and len(value) >= 8:
             return (is_verbatim and self.is_assigned()) or (is_odd and value.isalnum() and not value.isdigit())
         return len(value) >= 32 and is_hex(value)
@@ -1063,6 +1079,8 @@ def find_secrets(text: str, generously: bool = False) -> list[Secret]:
     lower = lower_in_place(text)
     found = [*find_private_keys(text), *find_known_tokens(text), *find_url_secrets(text), *find_flag_passwords(text)]
     for labelled in find_labelled(text, lower):
+        if generously and labelled.is_phrase():
+            found.append(Secret(labelled.start, labelled.start + len(labelled.line)))
         kind = labelled.sure_kind()
         if kind or (generously and labelled.is_likely()):
             found.append(Secret(labelled.start, labelled.end, kind))
@@ -2626,8 +2644,10 @@ class Repository:
         if names_in(join(self.git_folder, "objects", "pack")):
             self.run("repack", "-q", "-a", "-d")
 
-    def commits_with(self, path: str, branches: str) -> list[str]:
-        return self.attempt("log", branches, "--format=%h", "--", path).out.split()
+    def commits_with(self, path: str, branches: str, text: str = "") -> list[str]:
+        """Return the commits that changed a file, or those that put a text into it or took it out."""
+        search = ["-S", text] if text else []
+        return self.attempt("log", branches, "--format=%h", *search, "--", path).out.split()
 
 
 # ── Journal ───────────────────────────────────────────────────────────────────────────────────────
@@ -3082,7 +3102,7 @@ def journal_key(name: str) -> str:
 
 
 def is_day_file(text: str) -> bool:
-    return "\n" + JOURNAL_MARK in text
+    return "\n" + JOURNAL_MARK in text or "\r" + JOURNAL_MARK in text
 
 
 def split_journal(lines: list[str]) -> list[Block]:
@@ -3182,7 +3202,7 @@ def read_text_entry(block: Block, day: str) -> JournalEntry:
 
 def parse_journal(path: str, text: str, pins: Callable[[], Mapping[str, str]] = dict) -> list[JournalEntry]:
     """Read any file of raw/ into entries."""
-    lines = lines_of(text)
+    lines = lines_of(text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
     name = stem_of(path)
     day = name[:10] if name[:4].isdecimal() else ""
     blocks = split_journal(lines) if is_day_file(text) else split_blocks(without_comments(lines), Header(lines).end)
@@ -3271,7 +3291,8 @@ class Scope(Record):
         if ids:
             return not set(ids).isdisjoint(self.ids)
         without_remark = title.partition(" (")[0].partition(" — ")[0].partition(" - ")[0]
-        return bool(self.name) and slug(self.name) in (slug(title), slug(without_remark))
+        without_label = without_remark.lower().removeprefix("project ").removeprefix("projekt ")
+        return bool(self.name) and slug(self.name) in map(slug, (title, without_remark, without_label))
 
 
 EVERYTHING = Scope(everything=True)
@@ -4001,6 +4022,11 @@ def brain_repository(brain: str) -> Repository:
     """Return the repository through which a brain is synced."""
     folder = setup_path("brains", fingerprint(tilde(brain))[:8])
     return Repository(folder, folder + ".git")
+
+
+def removed_sections(brain: str) -> Ledger:
+    """Return the ids of the projects whose sections the brain's remote keeps and this machine does not."""
+    return Ledger(join(brain_repository(brain).git_folder, "cbl-removed"))
 
 
 def suffixed_name(name: str, identity: str) -> str:
@@ -5805,6 +5831,7 @@ def entry_parts(entry: JournalEntry) -> Iterator[PagePart]:
         pieces = tool_lines[:1] or pieces_of(entry.title, entry.start, entry.citation, "text")
     for group in group_pieces(pieces, ENTRY_PART_SIZE):
         page_part = PagePart("", group, entry.time)
+        page_part.sources = [entry.tag]
         page_part.changes = announced_changes("\n".join(piece.text for piece in group if piece.label != "tools"))
         page_part.tool_lines, tool_lines = tool_lines, []
         yield page_part
@@ -6458,11 +6485,6 @@ class Index:
     def journal_citations(self) -> set[str]:
         return set(self.column("SELECT target FROM cbl_links WHERE relation = 'holds'"))
 
-    def pages_citing(self, citation: str) -> list[str]:
-        """Return the wiki pages with a claim that rests on a journal entry, also if the claim is retired."""
-        pages = self.linking("cites", citation) + self.linking("retired", citation)
-        return list(dict.fromkeys(page.path for page in pages))
-
     def is_behind_retired_claim(self, citation: str) -> bool:
         return bool(self.rows("SELECT 1 FROM cbl_links WHERE relation = 'retired' AND target = ? LIMIT 1", citation))
 
@@ -6623,6 +6645,8 @@ def with_index(project: Project, use: Callable[[Index], T], everywhere: bool = F
 
 def query_index(project: Project, use: Callable[[Index], T], everywhere: bool = False) -> T:
     """Run `use` on an index that matches the files. Other projects' text never enters the one in the store."""
+    if everywhere and project.by_agent:
+        raise Problem("other projects' text is the operator's to see; leave out --all")
     return with_index(project, lambda index: index.read(use), everywhere)
 
 
@@ -8397,6 +8421,13 @@ LESSON_WORDS = (
     r"(?i)\b(?:cause|rule|anlass|regel):|\b(?:mistake|lesson|learn(?:ed|t)|next time|never again|went wrong"
     r"|broke|forgot|from now on|fehler|gelernt|nie wieder|nächste[sn] mal|künftig|vergessen)\b"
 )
+# How agents word a hand-off. It belongs to one project, so it must not end up where every project reads it.
+OPEN_WORK_LABEL = r"""(?xi)
+    (?:^|(?<=[\n.;!:])\s*)
+    (?:still[ ]open|open[ ](?:items?|work|points?|tasks?)|next(?:[ ]steps?|[ ]up)?|to[ -]?do|remaining|unfinished
+      |left(?:[ ]to[ ]do)?|noch[ ]offen|als[ ]nächstes):
+"""
+HAND_OFF = r"(?i)(?:^|[\n.;!:])\W{0,4}(?:open|offen|goal|ziel|active|aktiv|hand-?o(?:ff|ver)|übergabe)\W{0,2}:"
 CHANGE_OF_MIND = r"(?i)\b(?:now|instead|rather than|no longer|any ?more|switched|stopped|jetzt|statt|nicht mehr)\b"
 # Words that a rewording may add or drop without saying anything new.
 FILLER_WORDS = "a an the i we my our please remember that is are am der die das ein eine ich wir bitte ist"
@@ -8686,7 +8717,7 @@ def update_section(brain: Brain, owner: SectionOwner, statement: Statement) -> R
         before += section_mark(owner.ids) if owner.ids else ""
         before += f"{in_language('As of', german)}: {statement.day}\n"
     edit = SectionEdit(before, german)
-    fields = split_labelled(statement.text, PROJECT_FIELDS)
+    fields = split_labelled(re.sub(OPEN_WORK_LABEL, " Open:", statement.text), PROJECT_FIELDS)
     unlabelled = fields.pop("", "")
     for label, value in fields.items():
         edit.set(label, value)
@@ -8748,8 +8779,9 @@ def read_statement(text: str, title: str, source: str, date: str) -> Statement:
     return Statement(printable(text), escape_markdown(one_line(title)), one_line(source)[:200], day)
 
 
-def classify_statement(text: str, project: str) -> str:
-    if project or label_of(text) in PROJECT_FIELDS:
+def classify_statement(text: str, project: str, is_in_project: bool) -> str:
+    is_hand_off = re.search(HAND_OFF, text) or re.search(OPEN_WORK_LABEL, text)
+    if project or label_of(text) in PROJECT_FIELDS or (is_in_project and is_hand_off):
         return "project"
     return "learning" if re.search(LESSON_WORDS, text) else "memory"
 
@@ -8769,14 +8801,19 @@ def remember(
     refuse_secrets(project)
     if here.brain_unknown:
         raise Problem(here.fault)
-    category = category or classify_statement(text, project)
+    category = category or classify_statement(text, project, bool(here.ids))
     brain = Brain(here.brain)
     with brain.writing():
         replaced = find_replaced(brain, here, replaces.strip(" `[]")) if replaces else None
         if replaced and replaced.is_section:
             return update_section(brain, SectionOwner(replaced.title, (), replaced), statement)
         if category == "project" and not replaced:
-            return update_section(brain, find_section_owner(brain, here, project), statement)
+            owner = find_section_owner(brain, here, project)
+            result = update_section(brain, owner, statement)
+            if not owner.ids and not owner.section:
+                hint = did_you_mean(project, [known.name for known in KnownProject.all()]) or "."
+                result.remarks = [f"This is a new section: no project called {project} is set up here{hint}"]
+            return result
         if project or (replaced and replaced.kind == "PROJECTS"):
             raise Problem("a memory or learning reaches every project; leave out the project, or `write` a note in it")
         if replaced:
@@ -8784,6 +8821,8 @@ def remember(
         else:
             result = file_statement(brain, BRAIN_FILES[category], statement)
         archived = brain.archive_oldest(result.entry) if result.outcome != "unchanged" else []
+    if here.by_agent and result.outcome == "added":
+        result.remarks = ["Sessions of every project get this. If it is about this one alone, forget it and use write."]
     if archived:
         titles = join_truncated([entry.label for entry in archived], 8, "; ")
         remark = f"Moved to the archive, where recall still finds them but sessions do not get them: {titles}"
@@ -9208,9 +9247,6 @@ class Store:
             return False
         return self.folder.startswith(checkout.top + "/")
 
-    def check(self, fix: bool = False) -> list[Finding]:
-        return StoreCheck(self, fix).run()
-
 
 def required_keys(header: Header, note: NoteFile, kind: str = "", moment: float | None = None) -> dict[str, str]:
     """Return the lines that a header lacks, or has wrong, of the six that every note needs."""
@@ -9434,6 +9470,7 @@ def write(
         found = store.only(store.find(name) or ([] if is_name(title) else store.find_by_title(title)))
         if not found and not body:
             raise Problem(f"there is no note {name}, and a new one needs a body{store.suggestion(name)}")
+        hint = store.suggestion(name) if append and not found else ""
         note = found or store.place_for(name, 2 if ring is None else ring)
         lowest = note.ring if ring is None else min(ring, note.ring)
         options = write_options(body, append, kind, tags, supersedes=supersedes, anchor=anchor)
@@ -9448,6 +9485,8 @@ def write(
         if not found and title != name and loses_words(title):
             revision.title_tags = [f"was:{title}"]
         has_changed = store.edit(note, revision.apply)
+    if append and not found:
+        revision.remarks.append(f"There was no such note to append to{hint}")
     outcome = "updated" if found else "created"
     return report_written(store, outcome if has_changed else "unchanged", note, revision.result, revision.remarks)
 
@@ -10487,9 +10526,10 @@ def element_text(text: str, tag: str) -> str:
 
 
 def without_host_text(text: str) -> str:
-    for tag in HOST_TAGS if "<" in text else ():
-        if tag in text:
-            text = cut_elements(text, tag)
+    if "<" in text:
+        for tag in HOST_TAGS:
+            if tag in text:
+                text = cut_elements(text, tag)
     text = text.strip()
     return "" if text.startswith(HOST_NOTICES) else text
 
@@ -10923,9 +10963,7 @@ class Host:
         route = self.configured_route(folder)
         # A project's settings may have come with a clone, and can name any address and any command.
         if route.folder and not self.has_run_in(route.folder):
-            route.obstacle = (
-                f"the project's settings choose a provider, and {self.title} has not run there; start it once"
-            )
+            route.obstacle = f"the project names a provider, but {self.title} has not run there; start it there once"
         return route
 
     def configured_route(self, folder: str) -> Route:
@@ -10968,7 +11006,10 @@ class Host:
             )
 
     def program_for(self, route: Route) -> list[str]:
-        return self.program() or ([route.program] if find_program(route.program or "/") else [])
+        program = self.program()
+        if not program and route.program and find_program(route.program):
+            return [route.program]
+        return program
 
     def ask(self, route: Route, request: Request) -> Answer:
         """Make one model call, with no tools, and return its checked answer."""
@@ -11905,17 +11946,23 @@ def opencode_data_path(name: str) -> str:
     return join(env_path("XDG_DATA_HOME", "~/.local/share"), "opencode", name)
 
 
-def query_opencode(sql: str, *values: str) -> list[Any]:
-    path = opencode_data_path("opencode.db")
-    if not os.path.isfile(path):
-        return []
+@contextmanager
+def opencode_database() -> Iterator[Any]:
     import sqlite3
 
+    path = opencode_data_path("opencode.db")
     try:
         with closing(sqlite3.connect(f"file:{url_of(path)}?mode=ro", uri=True, timeout=1)) as database:
-            return database.execute(sql, values).fetchall()
+            yield database
     except sqlite3.Error as error:
         raise Problem(f"{tilde(path)} cannot be read: {error}") from None
+
+
+def query_opencode(sql: str, *values: str) -> list[Any]:
+    if not os.path.isfile(opencode_data_path("opencode.db")):
+        return []
+    with opencode_database() as database:
+        return list(database.execute(sql, values))
 
 
 def merge_json(base: Json, over: Json) -> Json:
@@ -11943,9 +11990,10 @@ class OpenCodeTranscript(Transcript):
         return self.folder
 
     def records(self) -> Iterator[Json]:
-        for identity, message in query_opencode(OPENCODE_MESSAGES_SQL, self.session):
-            parts = [parse_json(part) for (part,) in query_opencode(OPENCODE_PARTS_SQL, identity)]
-            yield {"id": identity, "info": parse_json(message), "parts": parts}
+        with opencode_database() as database:
+            for identity, message in database.execute(OPENCODE_MESSAGES_SQL, [self.session]):
+                parts = [parse_json(part) for (part,) in database.execute(OPENCODE_PARTS_SQL, [identity])]
+                yield {"id": identity, "info": parse_json(message), "parts": parts}
 
     def read(self, record: Json) -> None:
         info = json_get(record, "info", dict)
@@ -12104,9 +12152,8 @@ class OpenCode(Host):
     # Past sessions
 
     def transcript_paths(self, folders: Sequence[str]) -> list[str]:
-        return [
-            f"{opencode_data_path('opencode.db')}#{session}" for (session,) in query_opencode(OPENCODE_SESSIONS_SQL)
-        ]
+        path = opencode_data_path("opencode.db")
+        return [f"{path}#{session}" for (session,) in query_opencode(OPENCODE_SESSIONS_SQL)]
 
 
 # ── Gemini CLI ────────────────────────────────────────────────────────────────────────────────────
@@ -15385,6 +15432,14 @@ def host_of_transcript(path: str) -> Host:
     raise Problem(f"{tilde(path)} holds no session of a host that we know")
 
 
+def marks_within(turn: Sequence[Event], values: Collection[str]) -> list[str]:
+    """Return the marks of the withheld values that a turn may hold. Searching by a mark is far slower than this."""
+    if not values:
+        return []
+    text = lower_in_place(printable("\n".join(f"{event.text}\n{event.error}" for event in turn)))
+    return [mark_of(value) for value in values if value in text]
+
+
 class Importer:
     """Adds to one project's journal what is not there, and never was."""
 
@@ -15412,7 +15467,7 @@ class Importer:
     def add(self, path: str, host: Host | None) -> None:
         """Take one file. What is wrong with it is noted; what is wrong with the vault ends the import."""
         self.result.looked_at += 1
-        entries: Iterator[JournalEntry] = iter(())
+        entries: Iterable[JournalEntry] = ()
         with noting_faults(self.result.skipped):
             if not host and not os.path.isfile(path):
                 raise Problem(f"{tilde(path)} is not a regular file")
@@ -15453,10 +15508,10 @@ class Importer:
         """Return a turn's entry if it is new. What its prompts withhold is added to `withheld` in any case."""
         for event in turn:
             if event.kind in ("prompt", "choice", "refusal"):
-                withheld.update(withheld_marks(event.text))
+                withheld.update(withheld_values(event.text))
         if turn[0].turn and fingerprint(turn[0].turn) in self.known:
             return None
-        marks = list(withheld)
+        marks = marks_within(turn, withheld)
         first = turn[0].cleaned(self.root, marks)
         # Version 1 gave a turn this same id.
         identity = fingerprint(first.turn or f"{first.time} {shorten(one_line(first.text), 1000)}")
@@ -15589,15 +15644,15 @@ def bar_resuming(project: Project, tag: str) -> None:
                 session.may_resume = False
 
 
-def commits_holding(project: Project, paths: Iterable[str]) -> list[str]:
-    """Name the commits that still have some files."""
+def commits_holding(project: Project, paths: Iterable[str], text: str) -> list[str]:
+    """Name the commits that still have some files, or a text in them if one is given."""
     found = []
     for path in sorted(set(paths)):
         checkout = Checkout.around(dirname(realpath(path)))
         if checkout and checkout.git_folder:
             repository = Repository(checkout.top, checkout.git_folder)
             is_vault = project.vault and realpath(project.vault.folder) == checkout.top
-            commits = repository.commits_with(realpath(path), "--remotes" if is_vault else "--all")
+            commits = repository.commits_with(realpath(path), "--remotes" if is_vault else "--all", text)
             if commits:
                 kind = "pushed commits" if is_vault else "commits"
                 place = f"{relpath(realpath(path), checkout.top)} in {tilde(checkout.top)}"
@@ -15615,6 +15670,7 @@ class Forgetting:
         self.brain = Brain(project.brain)
         self.changed: list[str] = []
         self.remarks: list[str] = []
+        self.trace = ""  # some text by which a commit is known to hold what goes, where that is only part of a file
 
     def shelves(self) -> list[Shelf]:
         shelf = self.project.shelf
@@ -15633,10 +15689,16 @@ class Forgetting:
         if not done and self.purge:
             done = self.already_forgotten(citation or self.target)
         if not done:
+            self.refuse_wiki_page()
             hint = Store(self.project).suggestion(self.target) if self.project.store and not citation else ""
             hint = hint or "; `recall` gives citations"
             raise Problem(f"no note, brain entry or citation is called {shorten(self.target, 80)!r}{hint}")
         return done
+
+    def refuse_wiki_page(self) -> None:
+        for path in chain.from_iterable(Wiki(shelf).paths() for shelf in self.shelves()):
+            if slug(stem_of(path)) == slug(self.target):
+                raise Problem(f"that is a wiki page; forget its claims by their citations, or delete {tilde(path)}")
 
     def by_citation(self, citation: str) -> Forgotten | None:
         for entry in self.brain.find(self.project, citation)[:1] if citation.startswith("r2") else ():
@@ -15694,13 +15756,17 @@ class Forgetting:
     def brain_entry(self, entry: BrainEntry) -> Forgotten:
         path = entry.path if inside(entry.path, self.brain.folder) else self.brain.file(entry.kind)
         self.changed += self.brain.forget(entry, self.purge)
+        headings = [line.strip("# ") for line in entry.body.split("\n") if line.startswith("###")]
+        if headings:
+            self.remarks.append(f"Its subsections went with it: {redact_and_shorten(', '.join(headings), 200)}.")
         if self.purge and brain_repository(self.brain.folder).origin:
             self.remarks.append("If the brain was synced since it was written, its remote's history still has it.")
         return self.finish(entry.label, path, entry.citation, everywhere=True)
 
     def claim(self, shelf: Shelf, path: str, citation: str, text: str) -> Forgotten:
         self.changed += Wiki(shelf).forget_claim(path, citation, self.purge)
-        label = redact_and_shorten(text.partition(" ([r4-")[0].lstrip("#- "), 80)
+        self.trace = text.partition(" ([r4-")[0].lstrip("#- ").partition("\n")[0][:200]
+        label = redact_and_shorten(self.trace, 80)
         return self.finish(label, path, citation, everywhere=not shelf.name, shelf=shelf)
 
     def journal_entry(self, shelf: Shelf, entry: JournalEntry) -> Forgotten:
@@ -15716,6 +15782,8 @@ class Forgetting:
             if self.purge:
                 shelf.ledger("purged").add(citations)
         bar_resuming(self.project, entry.tag)
+        if entry.citation not in shelf.pins().values() and entry.tag:  # Both the entry and its claims hold it.
+            self.trace = entry.citation
         pages = Wiki(shelf).drop_sources(citations)
         self.changed += pages + cut_forgotten(shelf, {each.path for each in entries})
         if pages:
@@ -15738,7 +15806,7 @@ class Forgetting:
         remove_folder(cache_path("views"))
         if peek_index(project, Index.has_foreign_tables):
             self.remarks.append("Cyberbrain's own tables may still have it; delete cyberbrain.db to clear them.")
-        done.git_history = commits_holding(project, paths)
+        done.git_history = commits_holding(project, paths, self.trace)
         return done
 
 
@@ -16268,6 +16336,12 @@ def sync_vault(project: Project) -> Synced:
     return synced
 
 
+def without_sections(path: str, text: str, ids: set[str]) -> str:
+    if not ids or brain_kind(path) != "PROJECTS":
+        return text
+    return cut_brain_entries(path, text, lambda entry: not ids.isdisjoint(entry.ids))
+
+
 class BrainSync:
     """Syncs a brain through a repository that lies apart, so that the brain's folder gets no file of git's."""
 
@@ -16295,21 +16369,29 @@ class BrainSync:
         repository.run("fetch", "-q", "--prune", "origin")
         branch, theirs = repository.remote_branch()
         base = repository.last_shared(theirs)
-        if theirs == base:
+        removed = removed_sections(self.folder).read()
+        if theirs == base and not removed:
             return branch, theirs
-        base_tree, their_tree = repository.tree(base), repository.tree(theirs)
-        if REGISTRY in their_tree:
-            raise Problem("the brain's remote holds a vault; give the brain one of its own with --brain-remote")
-        blobs = repository.read_blobs({blob for _, blob in [*base_tree.values(), *their_tree.values()]})
-        for path in sorted(base_tree | their_tree, key=lambda path: path.endswith(".md")):
-            if re.fullmatch(self.FILES, path) and base_tree.get(path) != their_tree.get(path):
-                old, new = (
-                    decode(blobs[tree[path][1]], path) if path in tree else "" for tree in (base_tree, their_tree)
-                )
+        returned = set(filter(KnownProject.find, removed))  # These projects were set up here again.
+        old_texts, new_texts = self.texts_at(base), self.texts_at(theirs)
+        for path in sorted(old_texts | new_texts, key=lambda path: path.endswith(".md")):
+            old = without_sections(path, old_texts.get(path, ""), removed)
+            new = without_sections(path, new_texts.get(path, ""), removed - returned)
+            if old != new:
                 self.merge(join(self.folder, path), old, new)
         self.brain.apply_purges()
-        repository.run("update-ref", "HEAD", theirs)
+        removed_sections(self.folder).discard(returned)
+        if theirs:
+            repository.run("update-ref", "HEAD", theirs)
         return branch, theirs
+
+    def texts_at(self, commit: str) -> dict[str, str]:
+        tree = self.repository.tree(commit)
+        if REGISTRY in tree:
+            raise Problem("the brain's remote holds a vault; give the brain one of its own with --brain-remote")
+        files = {path: blob for path, (_, blob) in tree.items() if re.fullmatch(self.FILES, path)}
+        blobs = self.repository.read_blobs(set(files.values()))
+        return {path: decode(blobs[blob], path) for path, blob in files.items()}
 
     def merge(self, path: str, base: str, theirs: str) -> None:
         with self.brain.writing():
@@ -16323,13 +16405,21 @@ class BrainSync:
         branch, theirs = self.pull()
         names = [*names_in(self.folder), *(f"archive/{name}" for name in names_in(join(self.folder, "archive")))]
         paths = [path for path in [*names, "archive/.purged"] if re.fullmatch(self.FILES, path)]
+        removed = removed_sections(self.folder).read()
+        pushed = self.texts_at(theirs) if removed else {}
         for path in paths:
             text = read_text(join(self.folder, path))
+            if path in pushed:  # The absence of a removed project's section is no change.
+                text = merge_brain_texts(path, without_sections(path, pushed[path], removed), text, pushed[path])
             if place := locate_secret(text):
                 raise Problem(f"{tilde(join(self.folder, path))} holds a secret ({place}), so it was not pushed")
             if text:
                 write_file(join(self.repository.folder, path), text, durable=False)
         return branch if self.repository.commit(f"Sync {local_day()}", theirs, paths) else ""
+
+    def doubled_titles(self) -> set[str]:
+        titles = sorted(entry.label for entry in self.brain.entries() if not entry.is_section)
+        return {title for title, following in zip(titles, titles[1:]) if title == following}
 
     def run(self) -> None:
         repository = self.repository
@@ -16352,7 +16442,9 @@ def sync(project: Project) -> Synced:
     try:
         synced = sync_vault(project) if project.root or not brain.repository.origin else Synced("")
         if brain.repository.origin:
+            doubled = brain.doubled_titles()
             brain.run()
+            synced.merged = [*synced.merged, *map(repr, sorted(brain.doubled_titles() - doubled))]
             synced.brain = redact(brain.repository.origin)
     except (Problem, OSError) as error:
         if project.shelf:
@@ -16763,6 +16855,9 @@ def remove_project(project: Project, folder: str) -> list[str]:
     for name in names_in(state_path("sessions")):
         if read_json(state_path("sessions", name)).get("project") in ids:
             remove(state_path("sessions", name))
+    is_brain_synced = bool(brain_repository(project.brain).origin)
+    if is_brain_synced:
+        removed_sections(project.brain).add(ids)
     Brain(project.brain).remove_section(project)
     is_pushed = False
     if project.shelf:
@@ -16786,6 +16881,9 @@ def remove_project(project: Project, folder: str) -> list[str]:
     if is_pushed and project.vault:
         copy = f", and in the git history of {tilde(project.vault.folder)}" if project.vault.repository.origin else ""
         lines.append(f"What was pushed stays on its remote{copy}.")
+    if is_brain_synced:
+        history = tilde(brain_repository(project.brain).git_folder)
+        lines.append(f"If its section was synced, that stays on the brain's remote, and in the history in {history}.")
     return lines
 
 
@@ -17742,15 +17840,14 @@ class InstallReport(HostChanges):
         hosts = [HOSTS[name] for name in self.hosts]
         if not hosts:
             *titles, last = [host.title for host in hosts_to_wire()]
-            return (
-                [f"No {', '.join(titles)} or {last} was found; {INSTALL_AGAIN} once there is one."] if self.ok else []
-            )
+            remark = f"No {', '.join(titles)} or {last} was found; {INSTALL_AGAIN} once there is one."
+            return [remark] if self.ok else []
         lines = [f"{host.title}: hooks, MCP server and four commands; {host.approval}." for host in hosts]
         lines.append("In the background, only in projects with `cbl init`: sessions are journaled.")
         with_calls = [host.title for host in hosts if host.has_background_calls]
         if with_calls and daily_calls():
             lines.append(
-                f"Those of {', '.join(with_calls)} are also summarised and compiled by the session's own provider, "
+                f"With {', '.join(with_calls)}, a session's own provider also summarises and compiles it, "
                 f"in {daily_calls()} calls a day at most (SB_DAILY_CALLS=0 turns that off)."
             )
         return lines
@@ -17975,13 +18072,12 @@ def firing_findings(host: Host) -> list[Finding]:
     seen = [f"{event} {ago(seconds)}" for event, seconds in ages.items() if seconds < float("inf")]
     unseen = [event for event, seconds in ages.items() if seconds == float("inf")]
     if isinstance(host, Guest):
-        return (
-            [Finding(f"{host.title}: runs Claude Code's hooks; seen firing: {', '.join(seen)}", False)] if seen else []
-        )
+        text = f"{host.title}: runs Claude Code's hooks; seen firing: {', '.join(seen)}"
+        return [Finding(text, False)] if seen else []
     text = f"{host.title}: installed; seen firing: {', '.join(seen) or 'none'}"
     if not seen:
-        return [Finding(text, False), Finding(f"{host.title}: start a new session; {host.approval}", False)]
-    if unseen:
+        text += f"; start a new session ({host.approval})"
+    elif unseen:
         text += f"; not yet: {', '.join(unseen)}"
     return [Finding(text, False)]
 
@@ -18340,7 +18436,7 @@ def check_files(project: Project, fix: bool) -> list[Finding]:
     """Check the notes, and that every file can be read."""
     findings = [Finding("there is no store here; `cbl init` makes one", False)]
     if project.store:
-        findings = Store(project).check(fix)
+        findings = StoreCheck(Store(project), fix).run()
     return findings + list(map(Finding, scan(project, full=fix).caveats))
 
 
@@ -18732,7 +18828,7 @@ function prose(text, claims = {}) {
   return html("div", "prose", blocks);
 }
 
-// Cards. A list shows a hundred at a time, and a card's body is built when it is first opened.
+// Cards. A list begins with its first hundred and the open ones. A card's body is built when it is first opened.
 
 // The beginning of a text, or with a filter the line that matches it.
 function preview(item, text) {
@@ -18764,21 +18860,21 @@ function card(item, {labels = [], meta, text, body}) {
 function cardList(items, makeCard, headingOf = () => null) {
   const list = html("div", "");
   const more = html("button", "more");
-  let shown = 0;
-  let lastHeading = "";
   const showUpTo = count => {
-    for (const item of items.slice(shown, count)) {
+    const shown = items.filter((item, at) => at < count || state.opened.has(item));
+    let lastHeading = "";
+    list.replaceChildren();
+    for (const item of shown) {
       const title = headingOf(item);
       if (title && title.textContent !== lastHeading) list.append(title);
       lastHeading = title?.textContent;
       list.append(makeCard(item));
     }
-    shown = count;
-    more.textContent = `Show more (${(items.length - shown).toLocaleString("en")} left)`;
-    more.style.display = shown < items.length ? "" : "none";
+    more.textContent = `Show more (${(items.length - shown.length).toLocaleString("en")} left)`;
+    more.style.display = shown.length < items.length ? "" : "none";
+    more.onclick = () => showUpTo(3 * count);
   };
-  more.onclick = () => showUpTo(shown + 5 * CARDS_AT_ONCE);
-  showUpTo(items.findLastIndex(item => state.opened.has(item)) + 1 + CARDS_AT_ONCE);
+  showUpTo(CARDS_AT_ONCE);
   return [list, more];
 }
 
@@ -19185,9 +19281,9 @@ VIEW_SHARES = {"notes": 5_500_000, "wiki": 2_500_000, "brain": 500_000, "chores"
 OPENING_SIZE = 160  # what is left of a text that has no room
 CUT_PAGE_SIZE = 420  # the bytes that such a page takes in all
 # Bytes of journal to parse, which is the slow step: the newest days whole, and of older ones what claims cite.
-RECENT_JOURNAL = 7_000_000  # less what the other parts take
-LEAST_RECENT_JOURNAL = 2_000_000
-CITED_JOURNAL = 1_500_000
+RECENT_JOURNAL = 6_000_000  # less what the parts before it took
+LEAST_RECENT_JOURNAL = 1_500_000
+CITED_JOURNAL = 1_000_000
 ENTRY_START = r"\n(?=## [^\n]*+\n<!-- cbl )"
 
 
@@ -19217,34 +19313,35 @@ class ViewBuilder:
         self.cited_by_wiki: set[str] = set()
         self.activity: dict[str, int] = {}
 
-    def gather(self) -> Json:
+    def gather(self) -> str:
+        """Return the page's data, as JSON."""
         context = session_context(self.project)
         self.problems += context.warnings
         # The order matters: the wiki says which old journal entries are needed, and each part may add chores.
-        return {
+        parts = {
             "notes": self.fit("notes", self.notes(), "older note", "`cbl list` has them all"),
             "brain": self.fit("brain", self.brain(), "older entry", "`cbl list` has them all"),
             "wiki": self.fit("wiki", self.wiki(), "wiki page", "`cbl list` has them all"),
             "sessions": self.fit("sessions", self.sessions(), "older session", "`cbl log --until DATE` has them"),
             "chores": self.fit("chores", self.chores(), "item", "`cbl doctor` has more"),
-            "context": {"text": context.text, "bytes": context.bytes, "budget": context.budget},
-            "activity": self.activity,
-            "left_out": self.left_out,
-            "written": time.strftime("%Y-%m-%d at %H:%M"),
+            "context": embedded_json({"text": context.text, "bytes": context.bytes, "budget": context.budget}),
+            "activity": embedded_json(self.activity),
+            "left_out": embedded_json(self.left_out),
+            "written": embedded_json(time.strftime("%Y-%m-%d at %H:%M")),
         }
+        return "{" + ",".join(f'"{name}":{text}' for name, text in parts.items()) + "}"
 
-    def fit(self, part: str, items: list[Json], noun: str, way_out: str) -> list[Json]:
-        """Return as many of the first items as the part has room for."""
+    def fit(self, part: str, items: list[Json], noun: str, way_out: str) -> str:
+        """Return the JSON of as many of the first items as the part has room for."""
         room = VIEW_SHARES.get(part, VIEW_SIZE - self.size)
-        kept = items
-        size = byte_size(embedded_json(kept))
-        if size > room:
+        text = embedded_json(items)
+        if byte_size(text) > room:
             budget = Budget(room)
             kept = [item for item in items if budget.take(embedded_json(item) + ",")]
-            size = room - budget.room
+            text = embedded_json(kept)
             self.leave_out(part, f"{counted(len(items) - len(kept), noun)}; {way_out}")
-        self.size += size
-        return kept
+        self.size += byte_size(text)
+        return text
 
     def leave_out(self, part: str, what: str) -> None:
         self.left_out[part] = f"{self.left_out.get(part, '')} Left out: {what}.".lstrip()
@@ -19476,7 +19573,7 @@ def embedded_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def render_view(name: str, data: Json) -> str:
+def render_view(name: str, data: str) -> str:
     from base64 import b64encode
     from hashlib import sha256
     from html import escape
@@ -19486,8 +19583,7 @@ def render_view(name: str, data: Json) -> str:
 
     policy = f"default-src 'none'; style-src {allowed(VIEW_STYLE)}; script-src {allowed(VIEW_SCRIPT)}; "
     policy += "base-uri 'none'; form-action 'none'"
-    parts = {"style": VIEW_STYLE, "script": VIEW_SCRIPT, "data": embedded_json(data)}
-    return VIEW_HTML.format(policy=policy, name=escape(name), **parts)
+    return VIEW_HTML.format(policy=policy, name=escape(name), style=VIEW_STYLE, script=VIEW_SCRIPT, data=data)
 
 
 class WrittenView(Result):
@@ -19943,7 +20039,7 @@ def import_command() -> Command:
 
 
 def compile_command() -> Command:
-    options = [host_option("whose model compiles text that came from no session")]
+    options = [host_option("send the journal of this project to this host, whichever one captured it")]
     return Command(
         compile_vault, "Compile the journal into the wiki now", "compile", options, changes=True, only_reports=True
     )

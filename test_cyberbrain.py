@@ -631,6 +631,15 @@ SURE_SECRETS = {
     "ey" + "JhbGciOiJIUzI1.eyJzdWIiOiIx.c2lnbmF0dXJl": ["jwt {}"],
 }
 LIKELY_SECRETS = {
+    "app password: qzvk hwtr mxpl bdfn": "mxpl",
+    "passphrase: correct horse battery staple": "battery",
+    "TOTP secret JBSW Y3DP EHPK 3PXP": "EHPK",
+    "define('DB_PASSWORD', 'lemontree');": "lemontree",
+    "- name: DB_PASSWORD\n  value: lemontree": "lemontree",
+    "password: |\n  lemontree": "lemontree",
+    "ALTER USER app IDENTIFIED BY 'lemontree';": "lemontree",
+    "machine example.com login app password lemontree": "lemontree",
+    "pw: lemontree": "lemontree",
     "Winter" + "2026!": [
         "the staging login is admin / {}",
         "{} is the root password",
@@ -652,6 +661,8 @@ LIKELY_SECRETS = {
     "sword" + "fish": ["--password {}", "ALTER ROLE a PASSWORD '{}'", "JWT_SECRET={}"],
 }
 NOT_SECRETS = [
+    "Error in getUserAccessToken2FA when token is null",
+    "The login page asks for the password twice.",
     f"Fixed the token refresh in {COMMIT_HASH}, session {SOME_UUID}; git log {COMMIT_HASH}~3; key file md5: {HEX_KEY}",
     "token: r4-3fa9c01b77de, password: r2-0123456789ab, api_key=01J9ZK3M4N5P6Q7R8S9T0V1W2X",
     "PGPASSWORD=$DB_PASSWORD psql; postgres://app:${PASSWORD}@db; Authorization: Bearer $TOKEN",
@@ -1783,6 +1794,12 @@ class ParallelMap(TextCase):
 
 
 class Indexing(Case):
+    def test_only_the_person_searches_other_projects(self):
+        self.box.cbl("remember", "Goal: quokka", cwd=self.box.new_project("acme"))
+        self.assertTrue(self.box.recalls("quokka", "--all"))
+        for command in (["recall", "quokka"], ["show", "acme"]):
+            self.box.refused("operator's", *command, "--all", env={"CYBERBRAIN_AGENT": "1"})
+
     def test_a_store_that_several_processes_read_is_indexed_whole(self):
         for number in range(250):
             self.box.drop(f"n{number}", f"word{number}x")
@@ -2246,6 +2263,20 @@ class Remembering(MemoryCase):
         self.assertIn("LEARNINGS.md", self.remember("Anlass: a restart cut uploads. Regel: drain first.").render())
         self.assertIn("Cause: a restart cut uploads.\nRule: drain first.", self.given())
 
+    def test_a_hand_off_in_other_words_stays_in_its_project(self):
+        for text, line in (
+            ("SSO is done.\nOpen: DNS", "Open: DNS"),
+            ("Hand-off: SSO works. Open: billing", "Open: billing"),
+            ("Still open: SCIM", "Open: SCIM"),
+            ("Login works. Next steps: audit", "Open: audit"),
+            ("TODO: invoices", "Open: invoices"),
+        ):
+            with self.subTest(text):
+                entry = self.remember(text).entry
+                self.assertEqual(entry.kind, "PROJECTS")
+                self.assertIn(line, entry.body.split("\n"))
+        self.assertEqual(self.remember("I keep one tab open: my mail.").entry.kind, "MEMORY")
+
     def test_what_is_no_entry_is_refused(self):
         for pattern, text, options in (
             ("`write`", "word " * 200, {}),
@@ -2389,7 +2420,7 @@ class StoreCase(MemoryCase):
         return cyberbrain.read_page(note.path, self.store.sources[note.ring])
 
     def check(self, fix=False):
-        return "\n".join(finding.text for finding in cyberbrain.Store(self.here).check(fix))
+        return "\n".join(finding.text for finding in cyberbrain.StoreCheck(cyberbrain.Store(self.here), fix).run())
 
 
 class WritingNotes(StoreCase):
@@ -5031,6 +5062,13 @@ class Purging(ForgettingCase, Case):
 
 
 class ForgettingAcrossMachines(ForgettingCase):
+    def test_pushed_commits_that_never_held_the_text_are_not_named(self):
+        _, (box,) = linked_machines(self, ORIGIN)
+        box.turn("apple")
+        box.cbl("sync")
+        box.turn("quokka", session="s2")
+        self.assertEqual(box.json("forget", box.cite("quokka"), "--purge")["git_history"], [])
+
     def test_what_was_never_pushed_never_is(self):
         remote, (box,) = linked_machines(self, ORIGIN)
         box.session("wombat", session="kept")
@@ -5231,6 +5269,26 @@ class SyncedProjects(TextCase):
         second.cbl("forget", second.cite("quokkas"), "--purge")
         sync_in_turn(second, first)
         self.assertEqual(files_holding(first.home, "quokkas"), [])
+
+    def test_a_project_removed_from_one_machine_keeps_its_section_on_the_other(self):
+        remote, (first, second) = linked_machines(self, ORIGIN, ORIGIN)
+        brain_remote = first.new_remote("brain.git")
+        for box in (first, second):
+            box.cbl("init", "--brain-remote", brain_remote)
+        first.cbl("remember", "Open: refunds")
+        sync_in_turn(first, second)
+        blog = first.new_project("blog")
+        first.cbl("projects", "--remove", "shop", cwd=blog)
+        first.cbl("remember", "Open: drafts", cwd=blog)
+        first.cbl("sync", cwd=blog)
+        second.cbl("remember", "Goal: launch")
+        second.cbl("sync")
+        first.cbl("sync", cwd=blog)
+        self.assertHolds((second.brain / "PROJECTS.md").read_text(), "refunds", "drafts")
+        self.assertEqual(files_holding(first.brain, "refunds") + files_holding(first.brain, "launch"), [])
+        first.cbl("init", "--remote", remote)
+        first.cbl("sync")
+        self.assertHolds(first.cbl("context"), "refunds", "launch")
 
 
 class WhatIsPushed(TextCase):
@@ -5897,18 +5955,15 @@ class Listing(Case):
         box = self.box
         box.drop("rule", "Never push.", 0)
         box.drop("port", "---\nkind: decision\ntags: [api]\nsuperseded_by: rule\n---\nIt is 8000.")
-        put(box.brain / "MEMORY.md", "## 2026-12-04 — Package manager\npnpm, never npm.\n")
+        put(box.brain / "MEMORY.md", "## Editor\nvim\n\n## 2026-12-04 — Package manager\npnpm, never npm.\n")
         put(box.vault / "wiki/shop/deploys.md", "# Deploys\n\nFrom CI only.\n")
         listed = box.cbl("list")
         self.assertHolds(listed, "port (decision, api, superseded by rule)", "2026-12-04 Package manager (MEMORY)")
+        self.assertRegex(listed, r"r2-\w{12} +Editor")
         shown = [box.cbl("show", citation) for citation in re.findall(r"(?m)^r\d-\w+", listed)]
-        for text, wanted in zip(shown, ("Never push", "8000", "pnpm", "From CI"), strict=True):
+        for text, wanted in zip(shown, ("Never push", "8000", "vim", "pnpm", "From CI"), strict=True):
             self.assertIn(wanted, text)
         self.assertEqual(re.findall(r"(?m)^r\d", box.cbl("list", "--ring", "0")), ["r0"])
-
-    def test_an_entry_with_no_date_shows_none(self):
-        put(self.box.brain / "MEMORY.md", "## Editor\nvim\n")
-        self.assertRegex(self.box.cbl("list"), r"r2-\w{12} +Editor")
 
     def test_it_says_when_there_is_nothing_and_names_what_it_cannot_read(self):
         self.box.drop("old", "Käse".encode("latin-1"))
@@ -6061,6 +6116,9 @@ class ViewFile(Case):
         self.view()
         self.assertEqual(stat.S_IMODE(path.stat().st_mode), 0o600)
 
+    def test_a_folder_is_refused(self):
+        self.box.refused("is not a file", "view", "--out", self.box.home)
+
     def test_it_is_opened_unless_a_file_is_named(self):
         box = self.box
         box.env["XDG_CACHE_HOME"] = str(box.top / "my cache")
@@ -6070,9 +6128,6 @@ class ViewFile(Case):
         path = Path(box.json("view", env={"BROWSER": str(browser)})["path"])
         self.assertEqual((box.top / "opened").read_text(), path.as_uri() + "\n")
         self.assertEqual([stat.S_IMODE(place.stat().st_mode) for place in (path.parent, path)], [0o700, 0o600])
-
-    def test_a_folder_is_refused(self):
-        self.box.refused("is not a file", "view", "--out", self.box.home)
 
     def test_it_holds_this_project_only(self):
         box = self.box
@@ -6293,6 +6348,20 @@ class ViewInBrowser(Case):
             expect(page.locator(".entry.target")).to_be_in_viewport()
             page.go_back()
             expect(page.locator(".card[open]")).to_contain_text("Staging needs the VPN")
+        """)
+
+    def test_a_long_list_grows_on_request_and_a_link_reaches_its_end(self):
+        for number in range(120):
+            self.box.drop(f"note-{number:03}", "Text.")
+        self.box.drop("friday", "See [[note-119]].", 0)
+        self.browse("""
+            page.click("nav >> text=Notes")
+            page.click("summary >> text=friday")
+            expect(page.locator(".card")).to_have_count(101)
+            page.click(".body >> text=note-119")
+            expect(page.locator(".card.target b")).to_have_text("note-119")
+            page.click("text=Show more (19 left)")
+            expect(page.locator(".card")).to_have_count(121)
         """)
 
     def test_a_convention_opens_its_claim(self):
@@ -7838,11 +7907,11 @@ class RealClaudeTerminal(SessionCase):
             return wait_for(lambda: re.search(sign, self.screen()), seconds)
 
     def answer_dialog(self, sign, *keys_and_signs):
-        """Wait for a dialog, fill it in, and confirm it."""
+        """Wait for a dialog, fill it in, and confirm it until it is gone."""
         self.assertTrue(self.shows(sign, 60), self.screen())
         for key, effect in keys_and_signs:
             self.press(key, effect)
-        self.tmux("send-keys", "Enter")
+        self.press("Enter", rf"(?s)\A(?!.*{effect})")
 
     def write_plan(self, request):
         put(Path(re.search(r"/[\w/.-]+/plans/[\w-]+\.md", request)[0]), "1. Add the okapi queue.")
@@ -7907,6 +7976,23 @@ class RealClaudeProviders(SessionCase):
         self.assertBothJobsReach(self.gateway)
         self.assertEqual({(call.key, call.model) for call in self.gateway.calls}, {("theirs", "glm")})
         self.assertLacks(self.gateway.background[-1], "Zebra")
+
+    def test_a_stored_login_gets_both_jobs_until_another_takes_its_place(self):
+        box = self.box
+        del box.env["ANTHROPIC_API_KEY"]
+
+        def log_in(account):
+            login = {"accessToken": account, "expiresAt": 4_000_000_000_000, "scopes": ["user:inference"]}
+            put(box.home / ".claude/.credentials.json", json.dumps({"claudeAiOauth": login}))
+            self.configure(box.home / ".claude.json", oauthAccount={"accountUuid": account})
+
+        log_in("mine")
+        self.work("claude")
+        log_in("other")
+        self.assertIn("differs in login", box.said("compile"))
+        log_in("mine")
+        box.cbl("compile")
+        self.assertEqual([call.key for call in self.api.background_calls], ["mine", "mine"])
 
     def test_a_gateway_of_one_launch_is_not_replaced_by_the_usual_one(self):
         self.work("claude", api=self.gateway, env={"ANTHROPIC_BASE_URL": self.gateway.url})
