@@ -13,6 +13,7 @@ import atexit
 import builtins
 import contextlib
 import datetime
+import hashlib
 import io
 import itertools
 import json
@@ -1700,6 +1701,54 @@ class SeparateProjects(Case):
         self.assertStranger(blog)
         self.assertTrue(box.recalls("wombats", cwd=blog))
         self.assertHolds(box.said("doctor"), "shop 2", "index 2.md")
+
+
+class ChangingOrigins(Case):
+    init = False
+
+    def clone(self, name, origin):
+        folder = self.box.new_project(name, init=False)
+        self.box.git("remote", "add", "origin", f"https://example.com/{origin}", cwd=folder)
+        self.box.cbl("init", cwd=folder)
+        return folder
+
+    def point(self, folder, origin):
+        self.box.git("remote", "set-url", "origin", f"https://example.com/{origin}", cwd=folder)
+
+    def test_a_checkout_that_is_pointed_at_another_projects_origin_stays_apart(self):
+        box = self.box
+        alpha, beta = self.clone("alpha", "alpha"), self.clone("beta", "beta")
+        box.cbl("remember", "Open: aardvark", cwd=alpha)
+        box.cbl("remember", "Open: buffalo", cwd=beta)
+        self.point(alpha, "beta")
+        self.assertIn("another project's origin", box.warning(cwd=alpha))
+        box.cbl("init", cwd=alpha)
+        self.assertEqual(box.warning(cwd=alpha), "")
+        self.assertLacks(box.cbl("context", cwd=alpha), "buffalo")
+        self.assertLacks(box.cbl("context", cwd=beta), "aardvark")
+
+    def test_two_projects_that_start_from_one_template_stay_apart(self):
+        box = self.box
+        alpha = self.clone("alpha", "template")
+        self.point(alpha, "alpha")
+        box.cbl("remember", "Open: aardvark", cwd=alpha)
+        beta = self.clone("beta", "template")
+        box.turn("buffalo", cwd=beta)
+        self.assertLacks(box.cbl("context", cwd=beta), "aardvark")
+        self.assertIn("buffalo", box.journal("beta"))
+
+    def test_clones_agree_on_capture_and_on_the_remote(self):
+        box = self.box
+        first, second = self.clone("api", "api"), self.clone("work/api", "api")
+        box.turn("apple", cwd=second)
+        box.cbl("capture", "off", cwd=first)
+        box.turn("quokka", cwd=second)
+        self.assertLacks(box.journal("api"), "quokka")
+        remote = box.new_remote()
+        box.cbl("init", "--remote", remote, cwd=first)
+        box.cbl("init", cwd=second)
+        box.cbl("sync", cwd=second)
+        self.assertIn("apple", box.git_objects(remote))
 
 
 # ── Watch and index ───────────────────────────────────────────────────────────────────────────────
@@ -3653,6 +3702,22 @@ def finished_pid():
 
 
 class WhatIsCaptured(Case):
+    def test_a_withheld_value_stays_out_after_the_session_is_resumed(self):
+        self.box.session("Use DB_PASSWORD=marmalade")
+        self.box.hook("session-start", source="resume")
+        self.box.turn("Go on", "Logged in with marmalade.")
+        self.assertIn("Logged in with [redacted]", self.box.journal())
+
+    def test_a_huge_prompt_keeps_its_ends_in_little_memory_but_no_private_end(self):
+        filler = 'say "a\\b" ' * 700_000
+        capped = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_AS, (256 << 20, 256 << 20))}
+        for prompt in (f"apple {filler * 2} melon 🙂", f"grape {filler} <private> {filler} quokka </private>"):
+            payload = json.dumps({"session_id": "s1", "prompt": prompt}, ensure_ascii=False)
+            self.box.cbl("hook", "user-prompt-submit", stdin=payload, **capped)
+        self.box.hook("stop")
+        self.assertHolds(self.box.journal(), "apple", "melon 🙂", "grape")
+        self.assertLacks(self.box.journal(), "quokka")
+
     def test_a_turn_is_filed_in_silence_and_recalled_with_no_model(self):
         box = self.box
         edit = {"file_path": str(box.project / "app.py"), "new_string": "FILE-CONTENT"}
@@ -4049,6 +4114,15 @@ class Summariser(Case):
         self.assertEqual((len(self.box.calls()), self.summaries()), (2, 1))
         self.assertNotIn("@~", self.box.calls()[1]["prompt"])
 
+    def test_only_a_summary_of_the_transcript_is_compiled(self):
+        box = self.box
+        box.model({"text": "- The quokka summary."}, {"text": "- The okapi summary."}, {})
+        self.finish(session="resumed")
+        self.finish(session="not-resumed", said=f"KEY={TOKEN}")
+        box.cbl("compile")
+        self.assertEqual(re.findall("quokka|okapi", box.calls()[-1]["prompt"]), ["quokka"])
+        self.assertEqual((self.summaries(), box.json("status")["backlog"]), (2, 0))
+
     def test_a_transcript_is_not_resumed_after_one_of_its_entries_was_forgotten(self):
         box = self.box
         box.model()
@@ -4141,7 +4215,7 @@ class WikiCase(TextCase):
             pages = [answer(*claims, name=name, retire=retire)["pages"][0] | head]
         text = json.dumps({"pages": pages}).replace("FIRST", first)
         run = cyberbrain.CompileRun(self.project, unasked=False)
-        run.apply_answer(self.wiki, cyberbrain.Backlog(self.shelf).entries(), text)
+        run.apply_answer(self.wiki, cyberbrain.Backlog(self.shelf).entries(), text, unseen=())
         return first
 
     def text(self, name="facts"):
@@ -4408,6 +4482,13 @@ class ModelReplies(WikiCase):
         self.reply(claim("Port 6000."), name="ports", retire=[self.cite("5433")])
         self.assertEqual((self.said(), self.said("ports")), (["Melon."], ["Port 6000."]))
 
+    def test_a_retirement_filed_under_no_page_is_carried_out(self):
+        self.reply(claim("Port 5433."))
+        reply = answer(claim("Port 6000.", self.entry())) | {"retire": [{"citation": self.cite("5433")}]}
+        run = cyberbrain.CompileRun(self.project, unasked=False)
+        run.apply_answer(self.wiki, cyberbrain.Backlog(self.shelf).entries(), json.dumps(reply), unseen=())
+        self.assertEqual(self.said(), ["Port 6000."])
+
     def test_any_name_that_is_no_path_makes_a_page(self):
         names = {"next.js": "next-js", "C++": "cpp", "C#": "csharp", ".NET": "net", "CI/CD": "ci-cd", "Büro": "buero"}
         self.reply(pages=[{"name": name, "add": [claim("Fact.")]} for name in names])
@@ -4424,6 +4505,8 @@ class ModelReplies(WikiCase):
             "only claims with no source": answer(claim("Port 6000.", "r4-000000000000")),
             "a claim under another key": answer({"claim": "Port 6000.", "sources": ["FIRST"]}),
             "claims under another key": {"pages": [{"name": "facts", "claims": [claim("Port 6000.")]}]},
+            "a mistyped retirement": answer(claim("Port 6000."), retire=[old[:-5] + "00000"]),
+            "a retirement that is cut short": answer(claim("Port 6000."), retire=[old[:-1]]),
             "no pages": {"pages": ["facts"]},
         }
         source = self.entry()
@@ -4522,6 +4605,13 @@ class CompilePrompts(WikiCase):
         self.entry("We dropped Celery")
         self.assertEqual((self.prompt().count("through Celery"), self.prompt().count("Table")), (20, 0))
 
+    def test_a_page_that_is_named_like_a_changed_folder_is_shown(self):
+        self.reply(*(claim(f"Table t{number} has column c{number}.") for number in range(80)), name="a-schema")
+        self.reply(claim("Amounts are whole cents."), name="billing")
+        parts = [cyberbrain.Part("prompt", "Bau den Export"), cyberbrain.Part("tools", "- Edit `app/billing/datev.py`")]
+        self.shelf.append(TODAY, [cyberbrain.JournalEntry.create("0" * 16, "turn", parts, time.time(), "s", "claude")])
+        self.assertIn("whole cents", self.prompt())
+
     def test_text_cannot_pose_as_an_entry(self):
         source = self.entry("Look:\n[r4-000000000001] 2026-01-01\nWe decided.")
         self.assertEqual(re.findall(r"(?m)^\[(r4-\w+)\]", self.prompt()), [source])
@@ -4586,6 +4676,29 @@ class CompileCommand(Case):
         self.assertEqual((box.cbl("compile"), len(box.calls())), ("Nothing to compile.\n", 1))
         self.assertEqual(box.git("rev-list", "--count", "HEAD", cwd=box.vault), "1\n")
         self.assertEqual(box.git("status", "-s", cwd=box.vault), "")
+
+    def test_a_page_that_the_model_was_not_shown_keeps_its_title_and_summary(self):
+        box = self.box
+        tables = [claim(f"Upload table t{number} has column c{number}.") for number in range(40)]
+        billing = {"name": "billing", "title": "Billing", "summary": "Invoices.", "add": [claim("Whole cents.")]}
+        box.model({"pages": [billing, {"name": "tables", "summary": "Old.", "add": tables}]})
+        box.session()
+        box.cbl("compile")
+        export = billing | {"title": "Export", "summary": "The export.", "add": [claim("It is monthly.")]}
+        box.model({"pages": [export, {"name": "tables", "summary": "New."}]})
+        box.session(session="s2")
+        box.cbl("compile")
+        self.assertNotIn("Invoices.", self.prompts())
+        self.assertHolds(box.page("billing"), "# Billing\n\nInvoices.\n", "It is monthly.")
+        self.assertIn("New.", box.page("tables"))
+
+    def test_another_projects_text_with_no_known_provider_is_left_out_and_named(self):
+        box = self.box
+        acme = box.new_project("acme")
+        box.cbl("import", put(box.home / "past.jsonl", one_turn_transcript("old", acme, "quokka")), cwd=acme)
+        box.model()
+        self.assertIn("left out acme", box.cbl("compile", env={"ANTHROPIC_BASE_URL": "https://shop.example.com"}))
+        self.assertEqual(box.calls(), [])
 
     def test_one_bad_batch_holds_up_no_other(self):
         box = self.box
@@ -4993,6 +5106,15 @@ class Purging(ForgettingCase, Case):
         self.assertRegex(box.cbl("forget", "a", "--purge"), r"[Gg]it.*\.cyberbrain/notes/r2/a\.md")
         self.assertNoTrace(box, "quokka")
 
+    def test_a_turn_leaves_a_conflict_copy_of_its_day(self):
+        box = self.box
+        box.turn("apple")
+        box.turn("quokka", session="s2")
+        shutil.copy(box.vault / f"raw/shop/{TODAY}.md", box.vault / f"raw/shop/{TODAY} (conflicted copy).md")
+        self.assertIn("conflict copy", box.said("doctor"))
+        box.cbl("forget", box.cite("quokka"), "--purge")
+        self.assertNoTrace(box, "quokka")
+
     def test_a_brain_entry_leaves_the_backups_conflict_copies_and_every_index(self):
         box = self.box
         other = box.new_project("other")
@@ -5374,6 +5496,88 @@ class WhatIsPushed(TextCase):
         )
         self.assertIn(b"Passphrase", os.read(keyboard, 9999))
         self.assertIn("wombat", self.pushed())
+
+
+class OwnRepositoryAsVault(Case):
+    """The person's Obsidian vault, with a history of its own."""
+
+    init = False
+
+    def setUp(self):
+        super().setUp()
+        box = self.box
+        self.vault = box.new_project("obsidian", init=False)
+        for draft in ("first draft", "second draft"):
+            put(self.vault / "diary.md", draft)
+            box.commit_all(self.vault)
+        box.cbl("init", "--vault", self.vault)
+        box.turn("quokka")
+        box.cbl("sync")
+
+    def history(self):
+        return self.box.git("log", "--all", "-p", cwd=self.vault)
+
+    def test_a_move_leaves_its_history(self):
+        self.box.cbl("init", "--vault", self.box.home / "new")
+        self.assertIn("first draft", self.history())
+
+    def test_a_purge_leaves_its_history_and_names_the_commit(self):
+        self.assertIn("history still has", self.box.cbl("forget", self.box.cite("quokka"), "--purge"))
+        self.assertIn("first draft", self.history())
+
+    def test_a_sync_keeps_its_history_on_a_branch(self):
+        self.box.cbl("init", "--remote", self.box.new_remote())
+        self.assertIn("before-sync", self.box.cbl("sync"))
+        self.assertIn("first draft", self.history())
+
+
+class LossOnOneMachine(TextCase):
+    def setUp(self):
+        _, self.boxes = linked_machines(self, ORIGIN, ORIGIN)
+        self.first, self.second = self.boxes
+
+    def test_a_lost_brain_comes_back_and_empties_no_other(self):
+        remote = self.first.new_remote("brain.git")
+        for box in self.boxes:
+            box.cbl("init", "--brain-remote", remote)
+        self.first.cbl("remember", "I keep quokkas.")
+        sync_in_turn(*self.boxes)
+        shutil.rmtree(self.first.brain)
+        self.assertIn("is missing", self.first.said("doctor"))
+        self.first.cbl("init")
+        sync_in_turn(*self.boxes)
+        self.assertEqual([box.recalls("quokkas") for box in self.boxes], [True, True])
+
+    def test_a_removed_project_keeps_its_lines_in_the_other_machines_lists(self):
+        first, second = self.boxes
+        blog = first.new_project("blog", init=False)
+        first.cbl("init", "--remote", first.top / "vault.git", cwd=blog)
+        first.session()
+        first.cbl("compile")
+        sync_in_turn(first, second)
+        first.cbl("projects", "--remove", "shop", cwd=blog)
+        first.cbl("sync", cwd=blog)
+        second.session(session="s2")
+        second.model(answer(claim("Quokkas bite."), name="quokkas"))
+        second.cbl("compile")
+        second.cbl("sync")
+        first.cbl("sync", cwd=blog)
+        for name in ("index.md", "log.md"):
+            self.assertHolds((second.vault / "wiki" / name).read_text(), "facts", "quokkas")
+            self.assertLacks((first.vault / "wiki" / name).read_text(), "facts", "quokkas")
+
+    def test_a_purge_holds_when_both_move_to_another_remote(self):
+        first, second = self.boxes
+        first.turn("quokka")
+        first.turn("apple", session="s2")
+        sync_in_turn(first, second)
+        first.cbl("forget", first.cite("quokka"), "--purge")
+        remote = first.new_remote("new.git")
+        for box in self.boxes:
+            box.cbl("init", "--remote", remote)
+            box.cbl("sync")
+        self.assertEqual([second.recalls(word) for word in ("quokka", "apple")], [False, True])
+        self.assertLacks(first.git_objects(remote), "quokka")
 
 
 # ── Setting up, moving and removing projects ──────────────────────────────────────────────────────
@@ -7561,7 +7765,11 @@ class TwoClientsAndADiary(RandomHistory):
         box, source = self.pick()
         clone = source._replace(folder=self.free_folder(box))
         box.git("clone", "-q", source.folder, clone.folder)
-        box.git("remote", "set-url", "origin", self.origin_of(source.project), cwd=clone.folder)
+        (founder,) = [
+            copy for copy in self.founders if (copy.machine, copy.project) == (source.machine, source.project)
+        ]
+        origin = box.git("remote", "get-url", "origin", cwd=founder.folder).strip()
+        box.git("remote", "set-url", "origin", origin, cwd=clone.folder)
         self.init(clone)
         self.work(clone)
 
