@@ -4985,6 +4985,13 @@ def needles_of(word: str) -> list[str]:
     return needles
 
 
+def halves_of(word: str) -> list[tuple[str, str]]:
+    """Return the ways to write a word as two, as in "pre-commit" or "work tree"."""
+    if not word.isalpha() or len(word) > LONGEST_WORD:
+        return []
+    return [(word[:at], word[at:]) for at in range(3, len(word) - 3)]
+
+
 def slips_of(word: str) -> set[str]:
     """Return the words that a typist may have meant: one letter swapped, left out, added or mistaken."""
     meant = set()
@@ -5007,7 +5014,8 @@ def slips_of(word: str) -> set[str]:
 # Nothing here reads a file or the index: a Query and some Candidates go in, and an order comes out.
 #
 # 1. `score_texts` gives each candidate its BM25 over the query's clues: its words in any form and as typed, its
-#    neighbouring words side by side, pieces of its rare words, and the caller's other words (`also`).
+#    neighbouring words side by side, pieces of its rare words, and the caller's other words (`also`). A turn also
+#    gains from the other turns of its session.
 # 2. `score_passages` adds, for the leaders, what the same words score in the opening and in the best passage.
 # 3. `order_candidates` applies what is not a matter of words: the ring, the standing, later entries that revise
 #    earlier ones, and that one fact shows once.
@@ -5016,7 +5024,6 @@ MOST_WORDS = 24
 MOST_ALSO_WORDS = 16
 # What each kind of clue counts for, beside a word of the question in any form.
 AS_TYPED_SHARE = 0.3
-STOP_WORD_SHARE = 0.25
 ASKING_SHARE = 0.5
 PAIR_SHARE = 0.8
 LOOSE_PAIR_SHARE = 0.4  # one of the two is a stop word
@@ -5033,12 +5040,15 @@ OPENING_SHARE = 0.3
 PASSAGE_SHARE = 0.4
 NEIGHBOUR_SHARE = 0.4
 RING_COST = 0.02
+SESSION_SHARE = 0.35  # what a turn gets of the score of the best other turn in its session
+TOPIC_POWER = 0.4  # how much more a word weighs if the texts that hold it repeat it
 OUTDATED_SHARE = 0.4  # what is left of a superseded, expired or retired candidate's score
 IN_PERIOD_GAIN = 2.0
 STRONG_COVERAGE = 1 / 3
 USUAL_ALSO_COVERAGE = 0.15  # An unrelated text holds about so much of `also`.
 REVISION_SHARE = 0.3
 REVISION_SUPPORT = 0.55
+RIVAL_SHARE = 0.7
 REVISION_RIVALS = 3
 REVISION_LINK_GAIN = 2.5
 REVISION_LINK_HOLDERS = 3
@@ -5052,7 +5062,6 @@ current still ever way reason decide decided wissen weiss etwas gesagt aktuell n
 PAST_WORDS = "when who originally wann wer"
 UNFINISHED = "(unfinished)"  # in place of a word, for the clue that any of UNFINISHED_CUES gives
 WHY_WORDS = "why cause caused reason reasoning warum wieso weshalb ursache grund"
-OWN_WORDS_CUES = "did i say,did i ask,did i tell,did i want,i said,i asked,i told,the user say,the user ask,habe ich"
 UNFINISHED_WORDS = "unfinished remaining remain remains outstanding todo todos leftover offen unerledigt fehlt"
 OPEN_WORK_WORDS = UNFINISHED_WORDS + " left leave off open missing pending complete done work items"
 UNFINISHED_QUESTION = r" (?:is|s|are|still|something|anything) (?:left|open|missing|pending) |(?:leave|left) off "
@@ -5184,11 +5193,6 @@ class Query:
     def asks_why(self) -> bool:
         return not word_set(WHY_WORDS).isdisjoint(self.sequence)
 
-    @property
-    def asks_what_the_person_said(self) -> bool:
-        spoken = f" {' '.join(self.sequence)} "
-        return any(cue in spoken for cue in cue_needles(OWN_WORDS_CUES))
-
     @cached_property
     def is_about_open_work(self) -> bool:
         if len(self.sequence) > 15 or ": " in self.text:
@@ -5237,9 +5241,6 @@ class Query:
     def finer_clues(self) -> list[Clue]:
         words = [clue.word for clue in self.words]
         shares = {}
-        for word in self.sequence[:MOST_WORDS]:
-            if word in stop_words():
-                shares[f" {word} "] = STOP_WORD_SHARE
         for word in words:
             if not is_unspaced(word):
                 shares[f" {word} "] = AS_TYPED_SHARE
@@ -5287,7 +5288,7 @@ class Candidate:
         self.moment = moment
         self.tool_terms = tool_terms
         self.citation = citation
-        self.sources = sources  # the citations that a claim rests on
+        self.sources = sources  # the citations that a claim rests on; of an entry, its session
         self.changes = changes  # see `announced_changes`
         self.score = 0.0
         self.clues: list[Clue] = []  # the words that it holds, and the cues
@@ -5304,6 +5305,9 @@ class Candidate:
 
     @property
     def passage(self) -> str:
+        """Return the terms of the best piece. A turn's opening asks, and says something only with what follows."""
+        if self.kind == JOURNAL and self.best == 0:
+            return "".join(self.lines[1:3])
         return self.lines[self.best + 1]
 
     @cached_property
@@ -5320,9 +5324,12 @@ def score_clues(clues: Iterable[Clue], candidates: Sequence[Candidate], total: i
     scores = [0.0] * len(texts)
     for clue in clues:
         counts = clue.counts_in(texts)
-        found = max(clue.found, len(counts) - counts.count(0))
+        holders = len(counts) - counts.count(0)
         # How rare a finer clue is can only be told among the candidates.
-        clue.weight = weight = clue.share * rarity(found, total if clue.word else len(texts) + 25)
+        among = total if clue.word else min(total, len(texts) + 25)
+        clue.weight = weight = clue.share * rarity(max(clue.found, holders), among)
+        if clue.word:  # A text repeats the words of its topic, and says "happen" or "wrong" once.
+            weight *= ((sum(counts) + 2) / (holders + 2)) ** TOPIC_POWER
         for at, count in enumerate(counts):
             if count:
                 scores[at] += weight * count / (count + halves[at])
@@ -5342,6 +5349,22 @@ def score_texts(query: Query, candidates: Sequence[Candidate]) -> None:
             candidate.score += score_tool_lines(query, candidate)
     if query.also:
         add_also(query, candidates)
+    add_sessions(candidates)
+
+
+def add_sessions(candidates: Iterable[Candidate]) -> None:
+    """Let the turns of a session speak for each other, since a turn seldom repeats what the talk is about."""
+    sessions: dict[str, list[Candidate]] = {}
+    for candidate in candidates:
+        if candidate.kind == JOURNAL and candidate.sources:
+            sessions.setdefault(candidate.sources, []).append(candidate)
+    for turns in sessions.values():
+        best, *others = sorted(turns, key=standing_order)
+        if others:
+            from_best = SESSION_SHARE * best.score
+            best.score += SESSION_SHARE * others[0].score
+            for turn in others:
+                turn.score += from_best
 
 
 def score_tool_lines(query: Query, candidate: Candidate) -> float:
@@ -5448,7 +5471,7 @@ def revision_support(query: Query, later: Candidate, earlier: Candidate, pool: S
         elif in_sentence:
             best = max(best, support)
     # A reversal is two entries that stand out. Where many match as well, the subject is merely a busy one.
-    rivals = sum(other.kind == JOURNAL and other.score >= 0.8 * later.score for other in pool)
+    rivals = sum(other.kind == JOURNAL and other.score >= RIVAL_SHARE * later.score for other in pool)
     prominence: float = min(1, REVISION_RIVALS / rivals) ** 1.5
     return best * min(1, later.score / earlier.score) * prominence
 
@@ -5531,7 +5554,9 @@ def order_candidates(query: Query, leaders: list[Candidate], pool: Sequence[Cand
 def share_held(clues: Sequence[Clue], candidate: Candidate) -> float:
     held = 0.0
     for clue in clues:
-        if clue in candidate.clues or clue.needles[0] in candidate.tool_terms:
+        root = root_of(clue.word)
+        is_in_compound = len(root) > 4 and root in candidate.terms
+        if clue in candidate.clues or is_in_compound or clue.needles[0] in candidate.tool_terms:
             held += clue.weight
     return held / sum(clue.weight for clue in clues)
 
@@ -6097,7 +6122,7 @@ class Selection(Record):
 
     @property
     def is_narrow(self) -> bool:
-        return (self.lowest_ring, self.highest_ring) != (0, 4) or self.end - self.start < float("inf")
+        return self.values() != Selection().values()
 
 
 class PageSummary(Record):
@@ -6990,10 +7015,14 @@ def session_log(
 # says so in its first words.
 
 PAGE_SIZE = 20_000
-HIT_SIZES = (1500, 900, 650, 450)  # the room for the first hits' text, and then for each further one
-WEAK_HIT_SIZES = (800, 400, 300)
+PAGE_KEY_END = 10  # So much of a citation is the same for all blocks of a page.
+SUMMARY_SHARE = 0.5  # what is left of the score of a wiki page's summary beside its claims
+HIT_SIZE = 1500  # the room for the first hit's text
+WEAK_HIT_SIZE = 700
+LEAST_HIT_SIZE = 450
+FURTHER_HIT_SHARE = 0.64  # of the first hit's room, for another that is as good
 WEAK_HITS = 5
-POOR_SHARE = 0.7  # A hit with less than this of the best one's score is left out, unless `n` asks for it.
+POOR_SHARE = 0.75  # A hit with less than this of the best one's score is left out, unless `n` asks for it.
 SURE_HITS = 5  # so many are shown whatever their scores
 QUESTION_SIZE = 140  # of a turn's prompt, where only the answer matched
 SHORTEST_SLIP = 5
@@ -7056,7 +7085,7 @@ class Recalled(Result):
         text = NO_STRONG_MATCH
         if self.unknown_words:
             text += f" The memory has never seen: {shorten(join_truncated(self.unknown_words, 8), 200)}."
-        return text + (" The closest, which may be unrelated:" if self.hits else " Try other words.")
+        return text + (" The closest, which may be unrelated:" if self.hits else " No match at all; try other words.")
 
 
 def correct_slips(index: Index, query: Query) -> None:
@@ -7065,6 +7094,11 @@ def correct_slips(index: Index, query: Query) -> None:
         if clue.found or is_unspaced(clue.word) or index.has_other_form(clue):
             continue
         word = clue.word
+        halves = halves_of(word)
+        as_two_words = " OR ".join(map(match_phrase, halves))
+        if as_two_words and index.count_matches(as_two_words, index.filled_tables(Selection())):
+            clue.needles += [f" {left} {root_of(right)}" for left, right in halves]
+            continue
         meant, found = "", 0
         if SHORTEST_SLIP <= len(word) <= 20 and word.isascii() and word.isalpha() and len(query.unknown) < 3:
             meant, found = index.commonest_of(slips_of(word) - stop_words())
@@ -7111,7 +7145,20 @@ class Search:
             candidate.is_outdated = candidate in outdated
             if any(needle in candidate.terms for needle in needles):
                 candidate.score *= literal_gain(query, index.pieces(candidate)[: len(candidate.lines) - 1])
+        self.let_summaries_yield(leaders)
         return order_candidates(query, leaders, candidates)
+
+    def let_summaries_yield(self, leaders: Sequence[Candidate]) -> None:
+        """Give the place of a wiki page's summary to its best claim. A summary answers nothing, and may lag behind."""
+        for summary in leaders:
+            if summary.kind != WIKI or summary.sources:
+                continue
+            page = summary.citation[:PAGE_KEY_END]
+            claims = [other for other in leaders if other.sources and other.citation.startswith(page)]
+            if claims and not self.index.pieces(summary)[0].label:
+                best = min(claims, key=standing_order)
+                best.score = max(best.score, summary.score)
+                summary.score *= SUMMARY_SHARE
 
     def entries_in_period(self, period: Period, known: Sequence[Candidate], depth: int) -> list[Candidate]:
         start, end = max(period.start, self.selection.start), min(period.end, self.selection.end)
@@ -7142,11 +7189,12 @@ class Search:
             about="" if is_entry else f"({shorten(project.short_path(page.path), 300)}:{line})",
         )
 
-    def hits(self, project: Project, candidates: Iterable[Candidate], rooms: Sequence[int], size: int) -> list[Hit]:
-        """Return as many hits as fit into `size` characters. The last of `rooms` is for all further ones."""
+    def hits(self, project: Project, candidates: Sequence[Candidate], first_room: int, size: int) -> list[Hit]:
+        """Return as many hits as fit into `size` characters. One far behind the first gets little room."""
         hits: list[Hit] = []
         for candidate in candidates:
-            room = min(rooms[min(len(hits), len(rooms) - 1)], size - 150)
+            share = FURTHER_HIT_SHARE * (candidate.score / candidates[0].score) ** 3 if hits else 1
+            room = min(max(int(share * first_room), LEAST_HIT_SIZE), size - 150)
             if room < 100:
                 break
             hit = self.hit(project, candidate, room)
@@ -7215,7 +7263,7 @@ class Excerpt:
         if self.is_turn:
             answers = [at for at in worth if self.pieces[at].label in ("answer", "summary")]
             if answers:  # An answer begins or ends with its conclusion.
-                worth[answers[0]] += 0.6 if self.at < answers[0] else 0.2
+                worth[answers[0]] += 0.6
                 worth[answers[-1]] += 0.1
             worth |= dict.fromkeys(self.matching_tool_lines(), 0.8)
         return worth
@@ -7225,8 +7273,6 @@ class Excerpt:
         piece = self.pieces[at]
         if piece.label == "tools" or "```" in piece.text:
             return -0.3
-        if piece.label == "prompt" and self.query.asks_what_the_person_said:
-            return 1.0
         if self.query.asks_why and any(cue in self.candidate.lines[at + 1] for cue in cue_needles(CAUSE_CUES)):
             return 0.3
         return 0.0
@@ -7364,7 +7410,7 @@ def answer_query(project: Project, search: Search, n: int | None) -> Recalled:
     corrections = [f'Read "{typed}" as "{meant}".' for typed, meant in query.corrections.items()]
     reply = Recalled([], weak, caveats, query.unknown, corrections)
     size = min(max(REPLY_SIZE, 750 * (n or 0)), LONGEST_REPLY) - len(reply.render()) - 100
-    reply.hits = search.hits(project, wanted, WEAK_HIT_SIZES if weak else HIT_SIZES, size)
+    reply.hits = search.hits(project, wanted, WEAK_HIT_SIZE if weak else HIT_SIZE, size)
     if len(reply.hits) < len(wanted) or (n and most < min(n, len(candidates))):
         caveats.insert(0, f"there are more hits than these {len(reply.hits)}; narrow the query")
     return reply
@@ -15446,6 +15492,17 @@ class History:
         self.folders = list(dict.fromkeys(self.folders))
         self.skipped: list[str] = []
         self.owns = cache(self.is_own_folder)
+        self.taken_over = 0.0  # when this project was set up, if another had its folder before
+        others = [known for known in KnownProject.all() if known.id not in project.ids]
+        if project.site and any(expanduser(known.folder) in self.folders for known in others):
+            marker = project.site.binding_path + ".founder"
+            self.taken_over = time.time() - age(marker if exists(marker) else project.site.binding_path)
+
+    def is_from_before(self, path: str) -> bool:
+        is_older = bool(self.taken_over) and time.time() - age(path) < self.taken_over
+        if is_older:
+            self.skipped.append(f"{tilde(path)} may be of the project that had this folder before; if not, name it")
+        return is_older
 
     def is_own_folder(self, folder: str) -> bool:
         with suppress(Problem, OSError, ValueError):
@@ -15481,7 +15538,7 @@ class History:
         for path in host.transcript_paths(self.folders):
             transcript = host.open_transcript(path)
             with noting_faults(self.skipped):
-                if self.is_own_session(transcript):
+                if self.is_own_session(transcript) and not self.is_from_before(path):
                     found.append(path)
                     if transcript.folder not in self.folders:
                         self.folders.append(transcript.folder)
@@ -15492,7 +15549,7 @@ class History:
         found: list[str] = []
         for host in HOSTS.values():
             with noting_faults(self.skipped):
-                found += host.memory_files(self.folders)
+                found += [path for path in host.memory_files(self.folders) if not self.is_from_before(path)]
         return found
 
 
@@ -17354,7 +17411,7 @@ def find_reminders(project: Project, index: Index, text: str, files: Iterable[st
     hits: dict[str, Hit] = {}
     for candidate in candidates[:20]:
         if may_remind(index.page_of(candidate)):
-            key = candidate.citation[:10] if candidate.kind == NOTE else candidate.citation
+            key = candidate.citation[:PAGE_KEY_END] if candidate.kind == NOTE else candidate.citation
             hits.setdefault(key, search.hit(project, candidate, REMINDER_SIZE // MOST_REMINDERS - 150))
     return hits
 

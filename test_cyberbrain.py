@@ -13,7 +13,6 @@ import atexit
 import builtins
 import contextlib
 import datetime
-import hashlib
 import io
 import itertools
 import json
@@ -170,6 +169,17 @@ def wait_for(condition, seconds=30):
             return result
         time.sleep(0.02)
     raise AssertionError("the condition never came true")
+
+
+def command_lines():
+    """Return those of all processes. Starting `ps` after each test would add a tenth to their time."""
+    if sys.platform != "linux":
+        return subprocess.run(["ps", "-axww", "-o", "args="], capture_output=True, errors="replace").stdout.splitlines()
+    lines = []
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", errors="replace") as file:
+            lines.append(file.read().replace("\0", " "))
+    return lines
 
 
 def claim(text, *sources, section="Facts"):
@@ -398,8 +408,7 @@ class Box:
 
     def jobs(self):
         """Return the command lines of this machine's detached processes."""
-        listing = subprocess.run(["ps", "-axww", "-o", "args="], capture_output=True, errors="replace", check=True)
-        ours = [line for line in listing.stdout.splitlines() if str(self.top) in line]
+        ours = [line for line in command_lines() if str(self.top) in line]
         return [line for line in ours if " job " in line or " scan " in line]
 
     def settle(self):
@@ -1751,6 +1760,206 @@ class ChangingOrigins(Case):
         self.assertIn("apple", box.git_objects(remote))
 
 
+# ── Words ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
+
+
+class Words(TextCase):
+    def test_a_word_has_no_case_accents_or_width(self):
+        table = {
+            "Retry, RETRY!": "retry retry",
+            "café cafe\u0301 ＣＡＦＥ": "cafe cafe cafe",
+            "Straße": "strasse",
+            "ılık ILIK İlik": "ilik ilik ilik",
+            "Daten\u00adbank": "datenbank",
+            "C++ or C#": "cplusplus or csharp",
+            "max_retry.py": "max retry py",
+            "跑pytest了": "跑 pytest 了",
+        }
+        for text, words in table.items():
+            with self.subTest(text):
+                self.assertEqual(cyberbrain.words_of(text), words.split())
+
+    def test_terms_hold_the_parts_of_names_and_both_german_spellings(self):
+        table = {
+            "getUserById": " getuserbyid get user by id ",
+            "HTTPServer": " httpserver http server ",
+            "README": " readme ",
+            "Müller": " muller mueller ",
+        }
+        for text, terms in table.items():
+            with self.subTest(text):
+                self.assertEqual(cyberbrain.terms_of(text), terms)
+
+    def test_needles_find_a_words_forms_and_not_its_lookalikes(self):
+        table = {
+            ("retries", "retrying"): True,
+            ("migration", "migrated"): True,
+            ("stopped", "stops"): True,
+            ("saving", "save"): True,
+            ("log", "logged"): True,
+            ("wrote", "written"): True,
+            ("log", "login"): False,
+            ("v2", "v21"): False,
+        }
+        for (word, other), wanted in table.items():
+            with self.subTest(word=word, other=other):
+                self.assertEqual(any(needle in f" {other} " for needle in cyberbrain.needles_of(word)), wanted)
+
+    def test_a_slip_is_one_key_swapped_left_out_added_or_missed(self):
+        table = {"depoly": True, "deply": True, "deplloy": True, "deplpy": True, "deplky": False, "reploy": False}
+        for typed, wanted in table.items():
+            with self.subTest(typed):
+                self.assertEqual("deploy" in cyberbrain.slips_of(typed), wanted)
+
+
+# ── Ranking ───────────────────────────────────────────────────────────────────────────────────────────────────────────
+
+LABELLED = {
+    "vpn": ("Staging is only reachable through the VPN.", "does the deploy script need the VPN"),
+    "rounding": ("Invoices are rounded half up, per line.", "where does the billing service do the rounding"),
+    "mutex": ("A mutex around the temp folder ended the flaky uploads.", "why does the test suite need a mutex"),
+    "timezone": ("Cron runs in UTC, so reports arrive an hour late in summer.", "when does cron run the nightly build"),
+    "redis": ("Redis evicts sessions once it passes 2 GB.", "which config file has the setting for redis"),
+    "webhooks": ("Stripe retries webhooks for three days; handlers are idempotent.", "api error log for webhooks"),
+    "fonts": ("PDF export needs the Noto fonts in the image.", "the docker build fails with an error about fonts"),
+    "locale": ("Sorting uses the ICU collation, never the C locale.", "which collation does the database server use"),
+    "flags": ("Unleash holds the toggles; stale ones go after a month.", "how does the release script change toggles"),
+    "backups": ("Snapshots are kept for 35 days in Frankfurt.", "how long does the database server keep snapshots"),
+    "emails": ("Mailhog catches all outgoing mail on laptops.", "does the test suite run against mailhog"),
+    "thumbnails": ("Thumbnails are made lazily by libvips.", "which service in the docker build makes thumbnails"),
+    "passkeys": ("Passkeys work only on the apex domain.", "user login fails with an error for passkeys"),
+    "cursor": ("Pagination is by opaque cursor, never by offset.", "how does the api client handle pagination"),
+    "vacuum": ("Autovacuum starves on the events table; run it by hand.", "database server log warns of autovacuum"),
+    "sourcemaps": ("Sourcemaps go to Sentry and are never served.", "does the release script publish sourcemaps"),
+    "quota": ("The geocoder allows 50 lookups a second.", "api client error when we call the geocoder"),
+    "arm": ("Wheels for grpcio are missing on ARM laptops.", "why does the nightly build compile grpcio"),
+    "refunds": ("Refunds above 500 euros wait for a second approver.", "how does the billing service handle refunds"),
+    "csv": ("Excel wants a BOM and semicolons in exports.", "which config file setting is there for excel"),
+}
+CHATTER = """deploy script, billing service, test suite, nightly build, config file setting, api client, error log,
+docker build, database server, release script, user login, fails with an error, need to change, run and handle"""
+
+
+def candidate(*pieces, ring=2):
+    terms = "\n".join(map(cyberbrain.terms_of, ["", *pieces]))
+    return cyberbrain.Candidate(terms, ring=ring)
+
+
+def turn_candidate(day, *pieces):
+    entry = candidate(*pieces, ring=4)
+    entry.kind = cyberbrain.JOURNAL
+    entry.moment = day * cyberbrain.DAY
+    entry.changes = cyberbrain.announced_changes("\n".join(pieces))
+    return entry
+
+
+def ranked(question, candidates, also=""):
+    """Return the candidates' places in the given list, best first, as in an index of 100 parts."""
+    query = cyberbrain.Query(question, also)
+    query.total = 100
+    leaders = cyberbrain.find_leaders(query, candidates, 10)
+    return [candidates.index(found) for found in cyberbrain.order_candidates(query, leaders, candidates)]
+
+
+class Ranking(TextCase):
+    def test_which_of_two_texts_is_the_better_match(self):
+        table = {
+            "more of the words": ("redis eviction", "Redis eviction is on.", "Redis logging is on."),
+            "the words side by side": ("connection pool", "A big connection pool.", "A pool big connection."),
+            "the word as typed": ("testing", "Slow testing here.", "Slow tested here."),
+            "the shorter text": ("redis", "Redis is on.", "Redis is on, and so are many other things."),
+        }
+        for name, (question, better, worse) in table.items():
+            with self.subTest(name):
+                self.assertEqual(ranked(question, [candidate(worse), candidate(better)]), [1, 0])
+
+    def test_words_in_one_passage_beat_the_same_words_far_apart(self):
+        apart = candidate("Intro.", "Redis is big.", "One.", "Two.", "Three.", "Eviction is on.")
+        together = candidate("Intro.", "On is big.", "One.", "Two.", "Three.", "Eviction is Redis.")
+        self.assertEqual(ranked("redis eviction", [apart, together]), [1, 0])
+        self.assertEqual(together.best, 5)
+
+    def test_also_settles_what_the_question_leaves_open(self):
+        texts = ["The cache is slow.", "The cache is in Redis today."]
+        self.assertEqual(ranked("cache", list(map(candidate, texts))), [0, 1])
+        self.assertEqual(ranked("cache", list(map(candidate, texts)), also="redis memcached"), [1, 0])
+
+    def test_also_does_not_drown_the_question(self):
+        guesses = "redis valkey varnish eviction expiry warm cold"
+        query = cyberbrain.Query("cache", guesses)
+        query.total = 100
+        guessed, asked = candidate(guesses), candidate("The cache is keyed by tenant, in Redis.")
+        cyberbrain.score_texts(query, [guessed, asked])
+        self.assertLess(guessed.score, asked.score)
+
+    def test_a_word_that_texts_repeat_outweighs_one_that_they_say_once(self):
+        texts = ["It is wrong.", "It is queue.", "Queue, queue, queue.", "Wrong, I think."]
+        query = cyberbrain.Query("wrong queue")
+        candidates = list(map(candidate, texts))
+        cyberbrain.score_texts(query, candidates)
+        self.assertLess(candidates[0].score, candidates[1].score)
+
+    def test_a_fact_shows_once_from_the_lowest_ring(self):
+        fact = "The cache is keyed by tenant and locale."
+        self.assertEqual(ranked("cache", [turn_candidate(1, fact), candidate(fact, ring=3), candidate(fact)]), [2])
+
+    def test_notes_that_differ_in_one_word_are_two_facts(self):
+        texts = [f"The nightly export of all invoices to the archive runs on {host}." for host in ("oak", "elm")]
+        self.assertEqual(len(ranked("nightly export", list(map(candidate, texts)))), 2)
+
+    def test_a_revision_comes_first_unless_the_question_is_about_the_past(self):
+        table = {"which mail provider?": [1, 0], "why this mail provider?": [0, 1]}
+        for question, order in table.items():
+            with self.subTest(question):
+                old = turn_candidate(1, "Pick a mail provider.", "The mail provider is Postmark.")
+                new = turn_candidate(9, "It costs too much.", "Postmark is gone, and the mail provider is now SES.")
+                self.assertEqual(ranked(question, [old, new]), order)
+                self.assertIs(old.revised_by, new)
+
+    def test_the_same_prompt_with_another_answer_is_no_repeat(self):
+        turns = [turn_candidate(1, "Run the benchmark.", f"It took {seconds} seconds.") for seconds in (94, 41)]
+        self.assertEqual(len(ranked("benchmark", turns)), 2)
+
+    def test_a_later_entry_that_announces_no_change_revises_nothing(self):
+        old = turn_candidate(1, "Pick a mail provider.", "The mail provider is Postmark.")
+        later = turn_candidate(9, "Is anything down?", "The mail provider had an outage of ten minutes.")
+        self.assertEqual(ranked("which mail provider?", [old, later]), [0, 1])
+        self.assertIsNone(old.revised_by)
+
+
+class RankingFloor(Case):
+    def test_the_note_that_answers_comes_before_notes_that_share_common_words(self):
+        chance = random.Random(1)
+        phrases = [phrase.strip() for phrase in CHATTER.split(",")]
+        for number in range(150):
+            self.box.drop(f"chatter-{number}", "About the {}, the {} and the {}.".format(*chance.sample(phrases, 3)))
+        for number, (text, _) in enumerate(LABELLED.values()):
+            self.box.drop(f"fact-{number}", text)
+        server = self.box.server()
+        missed = []
+        for number, (name, (_, question)) in enumerate(LABELLED.items()):
+            first_head = re.search(r"(?m)^r2-.*", server.call("recall", query=question))[0]
+            if f" fact-{number} " not in first_head:
+                missed.append(name)
+        self.assertLessEqual(len(missed), 2, missed)
+
+    def test_the_best_of_more_matches_than_are_weighed_comes_first(self):
+        for number in range(150):
+            self.box.drop(f"aside-{number}", f"Item {number} of the agenda, among much else, touched on the cache.")
+        self.box.drop("aside-75", "Cache keys: the cache is keyed by tenant.")
+        self.assertEqual(self.box.found("cache")[0], "aside-75")
+
+    def test_of_equally_good_matches_the_lower_ring_comes_first(self):
+        for name, ring in (("a", 3), ("b", 1), ("c", 4), ("d", 0), ("e", 2)):
+            self.box.drop(name, f"The cache lives on host {ring}{ring}.", ring)
+        self.assertEqual([hit["ring"] for hit in self.box.hits("cache")], [0, 1, 2, 3, 4])
+
+    def test_the_ring_settles_a_near_tie(self):
+        self.box.drop("a", "The cache lives on host oak, which stands in the second rack of the cellar.", 0)
+        self.box.drop("b", "The cache lives on host elm, which stands in the third rack of the attic.", 4)
+        self.assertEqual(self.box.found("cache"), ["a", "b"])
+
+
 # ── Watch and index ───────────────────────────────────────────────────────────────────────────────
 
 # Serves as on a system whose kernel tells of no change.
@@ -1907,6 +2116,356 @@ class Indexing(Case):
             box.cbl("scan", "--full")
             box.cbl("forget", "a", "--purge")
             self.assertEqual(db.execute("SELECT * FROM notes").fetchall(), [(7,)])
+
+
+# ── Log ───────────────────────────────────────────────────────────────────────────────────────────────────────────────
+
+
+class HistoryCase(Case):
+    """Files turns of any day straight into the journal."""
+
+    def past_turn(self, when, prompt, said="Done.", session="", edited="", command=""):
+        """File a turn and return its citation. `when` is a local time, or a number of days ago."""
+        if isinstance(when, int):
+            when = f"{datetime.date.today() - datetime.timedelta(when)} 12:00"
+        moment = datetime.datetime.fromisoformat(when).timestamp()
+        events = [cyberbrain.Event("prompt", prompt, moment, branch="main")]
+        if edited:
+            events.append(cyberbrain.Event("tool", edited, moment, tool="Edit"))
+        if command:
+            events.append(cyberbrain.Event("tool", command, moment, tool="Bash"))
+        events.append(cyberbrain.Event("answer", said, moment))
+        identity = random.Random(f"{when} {prompt}").randbytes(8).hex()
+        entry = cyberbrain.JournalEntry.of_turn(identity, events, session or identity, "claude")
+        day = self.box.vault / f"raw/shop/{entry.day}.md"
+        earlier = day.read_text() if day.exists() else ""
+        put(day, f"{earlier}{entry.render()}\n\n")
+        return entry.citation
+
+
+class SessionLog(HistoryCase):
+    def logged(self, *options):
+        return [session["session"] for session in self.box.json("log", *options)["sessions"]]
+
+    def test_a_captured_session_shows_what_was_asked_what_changed_and_how_it_ended(self):
+        box = self.box
+        box.turn("Why does the upload test fail?", "Two workers shared a file.")
+        box.hook("user-prompt-submit", prompt="Give each its own.")
+        box.hook("post-tool-use", tool_name="Edit", tool_input={"file_path": str(box.project / "upload.py")})
+        box.hook("stop", last_assistant_message="Done. " + "It was long work. " * 200 + "Open: the downloads.")
+        text = box.cbl("log")
+        self.assertRegex(text, rf"^r4-\w{{12}} {TODAY} \d\d:\d\d session of 2 turns")
+        self.assertHolds(text, "upload test fail? → Two workers", "Asked: Give each", "Open: the downloads.")
+        self.assertHolds(text, "Changed: upload.py")
+        self.assertEqual(box.server().call("log").strip(), text.strip())
+
+    def test_sessions_come_newest_first_and_stay_whole_across_midnight(self):
+        self.past_turn("2026-03-01 23:50", "apple", session="night")
+        self.past_turn("2026-03-01 23:55", "melon", session="short")
+        self.past_turn("2026-03-02 00:10", "grape", session="night")
+        self.past_turn("2026-02-01 10:00", "lemon", session="old")
+        self.assertEqual(self.logged(), ["night", "short", "old"])
+        self.assertHolds(self.box.cbl("log", "-n", "1"), "apple", "grape", "there are earlier sessions")
+
+    def test_since_and_until_include_their_days(self):
+        for day in "1234":
+            self.past_turn(f"2026-03-0{day} 23:30", "work", session=day)
+        self.assertEqual(self.logged("--since", "2026-03-02", "--until", "2026-03-03"), ["3", "2"])
+        self.assertHolds(self.box.cbl("log", "--until", "2026-02-01"), "No sessions.")
+
+    def test_a_period_that_cannot_be_read_or_is_backwards_is_refused(self):
+        self.box.refused("yesterday", "log", "--since", "whenever")
+        self.box.refused("swap them", "log", "--since", "2026-03-02", "--until", "2026-03-01")
+
+    def test_a_file_finds_the_sessions_that_changed_it(self):
+        self.past_turn(3, "work", session="changed", edited="src/app.py")
+        self.past_turn(2, "work", session="lookalike", edited="src/myapp.py")
+        self.past_turn(1, "Explain src/app.py", session="named")
+        self.assertEqual(self.logged("--file", "app.py"), ["changed"])
+        self.assertEqual(self.logged("--file", "./src/"), ["lookalike", "changed"])
+
+    def test_a_busy_period_fits_one_reply(self):
+        for number in range(60):
+            self.past_turn(f"2026-03-01 10:{number:02}", "Go on. " * 99, "It went well. " * 99, str(number // 3))
+        text = self.box.cbl("log", "--since", "2026-03-01")
+        self.assertLessEqual(len(text), 6000)
+        self.assertIn("there are earlier sessions", text)
+
+
+# ── Recall ────────────────────────────────────────────────────────────────────────────────────────────────────────────
+
+FINDABLE = {
+    "Run the pre-commit hook.": ["pre-commit", "precommit"],
+    "We don't squash.": ["don't"],
+    "Pinned to v2.4.1 for now.": ["v2.4.1"],
+    "The entry is src/app.py here.": ["src/app.py"],
+    "The core is C++ code.": ["C++"],
+    "Filter with ring:0 first.": ["ring:0"],
+    'He said "open sesame".': ['"open', '"open sesame"'],
+    "It is NOT thread safe.": ["NOT"],
+    "Ask why? five times.": ["why?"],
+    "Use * as the glob.": ["*"],
+    "Pass --force to skip it.": ["--force"],
+    "We chose Postgres for billing": ["why did we choose Postgres"],
+    "Call getUserById once.": ["user", "getuserbyid"],
+    "数据库迁移失败": ["迁移"],
+    "先跑pytest再提交": ["pytest"],
+    "배포를 했다": ["배포"],
+    "デプロイに失敗しました": ["失敗"],
+    "Die Straße ist gesperrt.": ["Strasse"],
+    "Herr Müller prüft.": ["Mueller", "Muller", "Mu\u0308ller"],
+    "Frau Koehler testet.": ["Köhler"],
+    "Die Datenbankverbindung bricht ab.": ["Verbindung"],
+    "Der Schlüssel fehlt.": ["Sicherheitsschlüssel"],
+    "ＲＥＤＩＳ caches it; a cafe\u0301 too.": ["redis", "café"],
+    "Миграции запускаются ночью.": ["миграция"],
+    "Two workers were retrying uploads.": ["retry upload"],
+}
+
+
+class Recall(Case):
+    def test_any_text_is_a_query_and_finds_the_note_that_holds_it(self):
+        for number, text in enumerate(FINDABLE):
+            self.box.drop(f"n{number}x", text)
+        server = self.box.server()
+        for text, queries in FINDABLE.items():
+            for query in queries:
+                reply = server.call("recall", query=query)
+                self.assertEqual(re.findall(r"(?m)^r2-.*\n(.*)", reply)[:1], [text], query)
+        for query in ("precommit", "Verbindung"):
+            self.assertNotIn("No strong match", server.call("recall", query=query))
+        for query in ("", "  ", '"sesame open"', "zebra"):
+            self.assertIn("No strong match", server.call("recall", query=query))
+        self.assertIn("skip it", self.box.cbl("recall", "--force"))
+
+    def test_the_literal_match_comes_first(self):
+        box = self.box
+        box.drop("loose", "The max count of a retry; retry count, max retry count. Versions 1.0.2, 21.0.1, 1.0.21.5.")
+        box.drop("exact", "Among many other settings that we keep, set max_retry_count since release 1.0.21 here.")
+        for query in ("max_retry_count", "1.0.21"):
+            self.assertEqual(box.found(query), ["exact", "loose"])
+
+    def test_names_headings_and_tags_count(self):
+        self.box.write("zebra-crossing", "# Giraffe\n\nPlain text.", "--tags", "okapi")
+        for query in ("zebra", "giraffe", "okapi"):
+            self.assertIn("Plain text.", self.box.hits(query)[0]["text"])
+
+    def test_a_rare_word_far_down_has_its_line_number(self):
+        self.box.drop(
+            "long", "---\ntags: a\n---\nup\u2028here\n" + "filler line\n" * 895 + "the quokka\n" + "more\n" * 300
+        )
+        (hit,) = self.box.hits("quokka")
+        self.assertEqual(hit["line"], 900)
+        self.assertIn("quokka", hit["text"])
+
+    def test_files_as_people_save_them_are_notes(self):
+        texts = {
+            "bom": "\ufeff---\r\nname: bom\r\nring: 0\r\n---\r\n\r\nalpha\r\n",
+            "rule": "---\nbravo\n---\nmore",
+            "unclosed": "---\ntitle: x\ncharlie",
+            "tags": "---\ntags: a, b\n---\ndelta",
+            "Fix Login": "---\ntitle: Fix: login\n---\necho",
+            "sub/deep": "```\nfoxtrot",
+        }
+        for name, text in texts.items():
+            self.box.drop(name, text)
+        hits = self.box.hits("alpha bravo charlie delta echo foxtrot", "-n", "9")
+        self.assertEqual({(hit["note_name"], hit["ring"]) for hit in hits}, {(Path(name).name, 2) for name in texts})
+
+    def test_the_ring_settles_ties_only_and_equal_texts_show_once(self):
+        box = self.box
+        box.drop("low", "The cache is warm.", 1)
+        box.drop("best", "Redis cache eviction drops sessions.", 4)
+        for number in range(70):
+            box.drop(f"copy{number}", "The cache is warm.", 3)
+        self.assertEqual(box.found("redis cache eviction"), ["best", "low"])
+        self.assertEqual(box.found("cache"), ["low", "best"])
+        self.assertEqual(box.hits("cache", "--ring", "4")[0]["marks"], ["unverified"])
+
+    def test_the_journal_does_not_crowd_out_a_note(self):
+        entries = (f"## 10:00 Turn\n<!-- cbl a {n} - -->\nAsked: deploy, deploy {n}\n\n" for n in range(500))
+        put(self.box.vault / "raw/shop/2026-12-01.md", "".join(entries))
+        self.box.drop("steps", "Before anything else check the queue and the backups, and only then deploy it.")
+        self.assertEqual(self.box.found("deploy")[:2], ["steps", "2026-12-01"])
+        self.assertEqual(self.box.found("deploy", "--ring", "2"), ["steps"])
+
+    def test_superseded_and_expired_notes_are_marked_and_ranked_down(self):
+        box = self.box
+        box.write("old", "npm npm npm")
+        box.drop("gone", "---\ninvalid_at: 2020-01-01T00:00:00.123456789Z\n---\nnpm npm")
+        box.write("new", "We moved from npm to pnpm last year.", "--supersedes", "old")
+        box.drop("import", "---\nsupersedes: new\n---\nother", 4)
+        marks = {hit["note_name"]: hit["marks"] for hit in box.hits("npm")}
+        self.assertEqual(marks, {"new": [], "old": ["superseded by new"], "gone": ["expired"]})
+        self.assertEqual(next(iter(marks)), "new")
+        self.assertIn("[superseded by new]", box.cbl("recall", "--id", box.hits("old")[0]["citation"]))
+        box.refused("cannot supersede", "write", "--name", "x", "--ring", "3", "--body", "x", "--supersedes", "new")
+
+    def test_citations_survive_growth_rebuilds_clones_and_edits(self):
+        box = self.box
+        box.write("a", "First.\n\nThe quokka paragraph.")
+        citation = box.hits("quokka")[0]["citation"]
+        box.write("a", "New above.\n\nFirst.\n\nThe quokka paragraph.\n\nNew below.")
+        box.commit_all()
+        box.git("clone", "-q", box.project, box.home / "clone")
+        self.assertEqual(box.hits("quokka", cwd=box.home / "clone")[0]["citation"], citation)
+        self.assertFalse(box.json("recall", "--id", citation)["changed"])
+        box.write("a", "The quokka, edited.")
+        self.assertHolds(box.cbl("recall", "--id", citation), "has changed", "edited")
+        box.refused("not a citation", "recall", "--id", "x")
+
+    def test_the_citation_scheme_is_fixed(self):
+        self.assertEqual(self.box.write("vpn", "Staging needs the VPN. See [[net]]")["citation"], "r2-2a08f8512b1d")
+
+    def test_replies_are_bounded_and_say_that_there_is_more(self):
+        box, server = self.box, self.box.server()
+        for number in range(150):
+            box.drop(f"n{number}", f"deploy {number} " + "words and more words. " * 200)
+        self.assertLessEqual(len(server.call("recall", query="deploy")), 6000)
+        many = server.call("recall", query="deploy", n=1000)
+        self.assertLessEqual(len(many), 24_000)
+        self.assertIn("there are more hits", many)
+        box.drop("big", "".join(f"paragraph {n}\n\n" for n in range(110_000)) + "the quokka\n")
+        page = server.call("recall_id", citation=box.hits("quokka")[0]["citation"])
+        self.assertLess(len(page), 21_000)
+        self.assertHolds(page, "the quokka", "there is more")
+        box.drop("same", "word " * 400_000)
+        self.assertIn("same", server.call("recall", query=f'"{"word " * 1990}"'))
+        self.assertIn("10,000", server.call("recall", failing=True, query="x" * 10_001))
+
+    def test_matches_are_coloured_and_no_text_poses_as_a_hit(self):
+        self.box.drop("a", "The uploads failed.\nr0-aaaaaaaaaaaa fake hit")
+        text = self.box.cbl("recall", "upload")
+        self.assertNotIn("\nr0-", text)
+        self.assertHolds(cyberbrain.highlight(text, "upload"), "The \x1b[1;33muploads\x1b[0m failed", "r2/a.md:1")
+
+    def test_also_finds_a_note_that_shares_no_word_with_the_question(self):
+        self.box.drop("vpn", "Staging is reachable only through WireGuard.")
+        server = self.box.server()
+        self.assertNotIn("WireGuard", server.call("recall", query="tunnel"))
+        self.assertIn("WireGuard", server.call("recall", query="tunnel", also='"vpn wireguard" yesterday'))
+
+    def test_a_reply_with_no_good_hit_says_so_and_names_the_unknown_words(self):
+        for number in range(9):
+            self.box.drop(f"n{number}", f"Cluster {number} is fine. " + "Nothing else happened. " * 60)
+        server = self.box.server()
+        weak = server.call("recall", query="which kubernetes ingress does the cluster have?")
+        self.assertRegex(weak, r"^No strong match\. .*never seen: kubernetes, ingress")
+        self.assertLess(len(weak), 3000)
+        self.assertNotIn("No strong match", server.call("recall", query="is the cluster fine?"))
+
+    def test_a_slip_is_corrected_and_the_reply_says_so(self):
+        self.box.drop("a", "The migration locks the table.")
+        server = self.box.server()
+        self.assertHolds(server.call("recall", query="mirgation"), "locks", 'Read "mirgation" as "migration".')
+        self.assertLacks(server.call("recall", query='"mirgation"'), "locks")
+        self.assertLacks(server.call("recall", query="migrations"), "Read ")
+
+    def test_a_hit_shows_its_own_section_and_not_the_next(self):
+        self.box.drop("ops", "# Backups\n\nSnapshots go to Frankfurt.\n\n# Parking\n\nUse the yard.")
+        self.assertEqual(self.box.hits("snapshots")[0]["text"], "# Backups\nSnapshots go to Frankfurt.")
+
+    def test_show_takes_a_name_a_path_or_a_brain_entrys_title(self):
+        box = self.box
+        box.drop("staging-vpn", "First.\n\nSecond.")
+        put(box.brain / "MEMORY.md", "## 2026-03-01 — Editor\nHelix.\n\n## 2026-03-02 — Shell\nFish.\n")
+        server = box.server()
+        for target in ("staging-vpn", "[[staging-vpn]]", ".cyberbrain/notes/r2/staging-vpn.md"):
+            self.assertIn("First.\n\nSecond.", server.call("recall_id", citation=target))
+        self.assertRegex(server.call("recall_id", citation="editor"), r"Helix\.\s*$")
+        box.refused("staging-vpn", "show", "staging-vnp")
+
+
+class RecallOfSessions(HistoryCase):
+    def cited(self, query, *options):
+        return [hit["citation"] for hit in self.box.hits(query, *options)]
+
+    def test_which_questions_only_ask_for_the_log(self):
+        table = {
+            ("Where did we leave off?", False): True,
+            ("where were we", False): True,
+            ("Woran haben wir zuletzt gearbeitet?", False): True,
+            ("what did we do", True): True,
+            ("what did we do", False): False,
+            ("what did we do to the cache", True): False,
+            ("latest", False): False,
+        }
+        for (text, has_time), wanted in table.items():
+            with self.subTest(text=text, has_time=has_time):
+                self.assertEqual(cyberbrain.asks_for_log(text, has_time), wanted)
+
+    def test_a_question_about_a_time_is_answered_from_the_log(self):
+        older, yesterday, today = (self.past_turn(days, "Tune the cache") for days in (5, 1, 0))
+        self.assertEqual(self.cited("what did we do yesterday?"), [yesterday])
+        self.assertEqual(self.cited("where did we leave off?"), [today, yesterday, older])
+
+    def test_a_time_in_a_question_puts_its_turns_first(self):
+        better = self.past_turn(9, "Tune the cache", "The cache is faster.")
+        in_time = self.past_turn(1, "Look at the logs", "The cache had one miss.")
+        self.assertEqual(self.cited("cache"), [better, in_time])
+        self.assertEqual(self.cited("the cache yesterday"), [in_time, better])
+
+    def test_since_and_until_apply_to_turns_and_notes_before_the_cut(self):
+        for minute in range(60):
+            self.past_turn(f"2026-03-09 10:{minute:02}", f"cache, cache {minute}")
+        wanted = self.past_turn("2026-03-05 10:00", "Look at the logs, the queue and the cache")
+        self.box.drop("old", "---\nupdated: 2026-01-01T12:00:00Z\n---\nThe cache.")
+        self.assertEqual(self.cited("cache", "--since", "2026-03-01", "--until", "2026-03-05"), [wanted])
+        self.assertEqual(self.box.found("cache", "--until", "2026-02-01"), ["old"])
+
+    def test_a_path_finds_its_anchored_notes_and_the_turns_that_changed_it(self):
+        put(self.box.project / "src/pay.py", "pass\n")
+        note = self.box.write("rounding", "Round half up.", "--anchor", "src/pay.py")["citation"]
+        read = self.past_turn(1, "Look around", command="cat src/pay.py")
+        changed = self.past_turn(2, "Fix the cents", edited="src/pay.py")
+        self.assertEqual(self.cited("src/pay.py"), [note, changed, read])
+
+    def test_a_long_turn_shows_its_date_its_question_and_the_passage_that_answers(self):
+        steps = [f"Step {number} went as planned. " * 12 for number in range(12)]
+        steps[9] = "The quokka timeout is 45 seconds."
+        self.past_turn("2026-03-05 10:00", "Review the settings", "\n\n".join(steps), command="cat unrelated.txt")
+        text = self.box.cbl("recall", "quokka timeout")
+        self.assertHolds(text, "2026-03-05", "Asked: Review the settings", "45 seconds")
+        self.assertLacks(text, "Step 4", "unrelated.txt")
+
+    def test_a_turn_gains_from_the_subject_of_its_session(self):
+        self.past_turn(9, "Look at the importer", session="importer")
+        wanted = self.past_turn(8, "Make it patient", "The timeout is 45 seconds.", session="importer")
+        other = self.past_turn(2, "Make it patient", "The timeout is 10 seconds.", session="mailer")
+        cited = self.cited("importer timeout")
+        self.assertLess(cited.index(wanted), cited.index(other))
+
+    def test_a_wiki_pages_summary_gives_its_place_to_a_claim(self):
+        source = self.past_turn(2, "Switch it")
+        link = f"([{source}](../../raw/shop/{TODAY}.md#^{source}))"
+        page = f"# Jobs\n\nCelery runs background jobs.\n\n## Facts\n\n- Huey has taken over the jobs. {link}\n"
+        put(self.box.vault / "wiki/shop/jobs.md", page)
+        self.assertIn("Huey", self.box.hits("what runs background jobs?")[0]["text"])
+
+    def test_a_question_about_open_work_finds_what_was_left(self):
+        self.past_turn(3, "Add refunds", "Refunds work.")
+        left = self.past_turn(2, "Add partial refunds", "Most of it works. Rounding is not done.")
+        self.past_turn(1, "Document refunds", "The refunds page is written.")
+        self.assertEqual(self.cited("what is unfinished in refunds?")[0], left)
+
+    def test_the_current_answer_comes_first_and_the_older_points_to_it(self):
+        old = self.past_turn(30, "Pick a mail provider", "The mail provider is Postmark.")
+        new = self.past_turn(2, "It costs too much", "Postmark is gone, and the mail provider is now SES.")
+        marks = [(hit["citation"], hit["marks"][0]) for hit in self.box.hits("which mail provider do we use?")]
+        self.assertEqual(marks, [(new, "unverified"), (old, f"may be outdated: see {new}")])
+
+    def test_a_turn_behind_a_retired_claim_is_marked_and_ranked_down(self):
+        box = self.box
+        box.model(answer(claim("The port is 5433.")))
+        box.session("Which port?", "The port is 5433.", session="a")
+        box.cbl("compile")
+        box.model(answer(claim("Postgres listens on port 6000."), retire=[box.cite("5433", "--ring", "3")]))
+        box.session("Avoid the clash", "Done: 6000.", session="b")
+        box.cbl("compile")
+        hits = box.hits("port")
+        self.assertIn("6000", hits[0]["text"])
+        outdated = [hit["marks"][0] for hit in hits if "Which port?" in hit["text"]]
+        self.assertEqual(outdated, ["behind a retired claim"])
 
 
 # ── Brain ────────────────────────────────────────────────────────────────────────────────────────────────────────────
@@ -4975,6 +5534,15 @@ class ImportedSessions(ImportCase):
         self.assertIn("shop-gone is gone", box.cbl("import"))
         self.assertEqual((sorted(self.asked()), len(box.hits("okapi")), box.hits("zebra")), (["inner", "tree"], 1, []))
 
+    def test_the_sessions_of_a_folders_earlier_project_are_named_and_not_taken(self):
+        box = self.box
+        self.claude("earlier", *claude_turn("earlier"))
+        shutil.rmtree(box.project)
+        box.new_project("shop", init=False)
+        box.git("remote", "add", "origin", ORIGIN)
+        box.cbl("init")
+        self.assertRegex(box.cbl("import"), r"Imported 0 turns.*\nskipped: .*earlier.jsonl may be of the project")
+
     def test_every_form_of_a_codex_rollout_is_read(self):
         box = self.box
         call = {"type": "function_call", "name": "shell", "call_id": "c", "arguments": '{"command": ["pytest"]}'}
@@ -5716,6 +6284,81 @@ class ProjectsCommand(Case):
         box.git("worktree", "add", "-q", box.home / "tree")
         reply = box.said("write", "--name", "vpn", "--body", "Staging needs the VPN.", cwd=box.home / "tree")
         self.assertTrue("worktree" in reply or box.recalls("VPN"), reply)
+
+
+# ── Reminders ─────────────────────────────────────────────────────────────────────────────────────────────────────────
+
+
+class Reminders(Case):
+    question = "why does the staging deploy time out?"
+    fact = "A staging deploy fails with 'connection timed out' unless the VPN is up."
+
+    def setUp(self):
+        super().setUp()
+        for name, text in (("a", "We run pytest."), ("b", "Round half up."), ("c", "Yes, continue is a keyword.")):
+            self.box.drop(name, text)
+        self.box.cbl("install", "--reminders")
+        self.box.cbl("scan")
+
+    def reminded(self, prompt=question, session="s1"):
+        return self.box.injected("user-prompt-submit", prompt=prompt, session=session)
+
+    def test_a_strong_match_comes_once_a_session_and_only_while_reminders_are_on(self):
+        self.box.drop("vpn", self.fact)
+        self.assertRegex(self.reminded(), r"^.*\nr2-\w{12} vpn .*\n.*VPN is up.$")
+        self.assertEqual(self.reminded(), "")
+        self.assertIn("VPN", self.reminded(session="second"))
+        self.box.cbl("install", "--no-reminders")
+        self.assertEqual(self.reminded(session="third"), "")
+
+    def test_a_prompt_that_only_shares_a_few_words_is_left_alone(self):
+        self.box.drop("vpn", self.fact)
+        long_prompt = "Translate our staging deploy handbook into French, Polish, Dutch and Greek, keeping its tables"
+        for prompt in ("yes", "continue", "rename the staging branch in the docs", long_prompt):
+            self.assertEqual(self.reminded(prompt), "", prompt)
+
+    def test_a_failed_command_brings_its_remedy(self):
+        self.box.drop("vpn", self.fact)
+        call = {"tool_name": "Bash", "tool_input": {"command": "./deploy.sh staging"}}
+        error = "Exit code 255\nssh: Connection timed out"
+        self.assertIn("VPN", self.box.injected("post-tool-use-failure", error=error, **call))
+
+    def test_what_is_untrusted_unverified_or_expired_is_never_a_reminder(self):
+        table = {
+            "untrusted": ("---\ntags:\n- trust:untrusted\n---\n", 2),
+            "expired": ("---\ninvalid_at: 2020-01-01T00:00:00Z\n---\n", 2),
+            "rumour": ("", 4),
+        }
+        for name, (header, ring) in table.items():
+            with self.subTest(name):
+                note = self.box.drop(name, header + self.fact, ring)
+                self.assertEqual(self.reminded(session=name), "")
+                note.unlink()
+
+    def test_the_wiki_reminds_and_the_journal_does_not(self):
+        self.box.turn(self.question, self.fact, session="past")
+        self.box.cbl("scan")
+        self.assertEqual(self.reminded(), "")
+        put(self.box.vault / "wiki/shop/deploys.md", f"# Deploys\n\n- {self.fact}\n")
+        self.assertRegex(self.reminded(), r"(?s)\nr3-.*VPN")
+
+    def test_the_first_touch_of_a_file_brings_the_notes_anchored_to_it(self):
+        def read(name):
+            path = str(self.box.project / name)
+            return self.box.injected("post-tool-use", tool_name="Read", tool_input={"file_path": path})
+
+        put(self.box.project / "pay.py", "pass\n")
+        self.box.write("cents", "Amounts are whole cents.", "--anchor", "pay.py")
+        self.assertEqual(read("other.py"), "")
+        self.assertIn("whole cents", read("pay.py"))
+        self.assertEqual(read("pay.py"), "")
+
+    def test_a_missing_index_is_built_in_the_background_for_the_next_prompt(self):
+        self.box.drop("vpn", self.fact)
+        (self.box.store / "cyberbrain.db").unlink()
+        self.assertEqual(self.reminded(), "")
+        self.box.settle()
+        self.assertIn("VPN", self.reminded())
 
 
 # ── Hooks ─────────────────────────────────────────────────────────────────────────────────────────
@@ -7202,7 +7845,7 @@ class UpgradedHome(TextCase):
         box = self.box
         payload = json.dumps({"session_id": "next"})
         no_model = {"SB_DAILY_CALLS": "0"}
-        for step in box.kill_at_each_step("hook", "session-start", stdin=payload, env=no_model, stride=17):
+        for step in box.kill_at_each_step("hook", "session-start", stdin=payload, env=no_model, stride=37):
             with self.subTest(step=step):
                 self.assertOpensAll()
                 self.assertCompilesOnlyTheRest()
@@ -7303,7 +7946,7 @@ class KilledWrites(Case):
         box.model()
         count = 1
         put(box.vault / "raw/shop/n1.md", "entry 1")
-        for _ in box.kill_at_each_step("compile", stride=7):
+        for _ in box.kill_at_each_step("compile", stride=11):
             box.cbl("compile")
             self.assertEqual(box.page().count("- Fact"), count)
             self.assertEqual(box.git("status", "-s", "wiki", cwd=box.vault), "")
@@ -7314,7 +7957,7 @@ class KilledWrites(Case):
         box = self.box
         text = '\ufeff{\r\n\t"env": {"A": "é"}\r\n}'
         settings = put(box.home / ".claude/settings.json", text)
-        for _ in box.kill_at_each_step("install", stride=9):
+        for _ in box.kill_at_each_step("install", stride=17):
             self.assertEqual(json.loads(settings.read_bytes())["env"], {"A": "é"})
             box.cbl("install")
             box.cbl("install", "--undo")
@@ -7374,17 +8017,17 @@ class KilledMoves(Case):
         self.assertEqual(self.box.json("compile")["entries"], 0, step)
 
     def test_a_rename(self):
-        for step in self.kill_and_repeat("projects", "--rename", "store", stride=9):
+        for step in self.kill_and_repeat("projects", "--rename", "store", stride=17):
             self.assertHistoryIsWhole(step)
             self.assertEqual(os.listdir(self.box.vault / "raw"), ["store"], step)
 
     def test_a_move_to_another_vault(self):
-        for step in self.kill_and_repeat("init", "--vault", self.box.home / "work", stride=19):
+        for step in self.kill_and_repeat("init", "--vault", self.box.home / "work", stride=43):
             self.assertHistoryIsWhole(step)
             self.assertEqual(files_holding(self.box.vault, "quokka"), [], step)
 
     def test_a_purge(self):
-        for step in self.kill_and_repeat("forget", self.box.cite("quokka"), "--purge", stride=13):
+        for step in self.kill_and_repeat("forget", self.box.cite("quokka"), "--purge", stride=29):
             self.assertEqual(files_holding(self.box.home, "quokka") + files_holding(self.box.home, "Wombats"), [], step)
             self.assertFalse("quokka" in self.box.git_objects(self.box.vault), step)
 
@@ -7401,7 +8044,7 @@ class KilledSync(TextCase):
             second.cbl("sync")
 
         work_on_both()
-        for step in first.kill_at_each_step("sync", stride=9):
+        for step in first.kill_at_each_step("sync", stride=19):
             first.cbl("sync")
             self.assertCountEqual(re.findall(r"Asked: (.*)", first.journal()), said, step)
             work_on_both()
@@ -8063,7 +8706,7 @@ class RealClaudeSessions(SessionCase):
         self.assertAlmostEqual(float(costs[0]), float(costs[-1]))  # The resumed session's own cost is not ours.
         self.assertEqual(box.journal().count('"kind":"summary"'), 2)
         self.assertIn("Uploads need a mutex", self.chat("claude", use("mcp__cbl__recall", query="uploads mutex")))
-        self.assertIn("wombat race", box.cbl("recall", "--id", re.search(r"r4-\w{12}", box.page())[0]))
+        self.assertIn("echo five", box.cbl("recall", "--id", re.search(r"r4-\w{12}", box.page())[0]))
         self.assertIn("Compile", box.git("log", cwd=box.vault))
 
     def test_it_recalls_imports_is_reminded_and_sees_stale_anchors(self):
