@@ -5041,7 +5041,7 @@ PASSAGE_SHARE = 0.4
 NEIGHBOUR_SHARE = 0.4
 RING_COST = 0.02
 SESSION_SHARE = 0.35  # what a turn gets of the score of the best other turn in its session
-TOPIC_POWER = 0.4  # how much more a word weighs if the texts that hold it repeat it
+TOPIC_POWER = 0.3  # how much more a word weighs if the texts that hold it repeat it
 OUTDATED_SHARE = 0.4  # what is left of a superseded, expired or retired candidate's score
 IN_PERIOD_GAIN = 2.0
 STRONG_COVERAGE = 1 / 3
@@ -5813,7 +5813,7 @@ class PagePart:
 
     def packed_pieces(self) -> bytes:
         rows = [[p.line, p.text, p.citation, p.label, p.continues] for p in self.pieces + self.tool_lines]
-        return zlib.compress(json.dumps(rows).encode(), 1, wbits=-12)
+        return zlib.compress(json.dumps(rows, separators=(",", ":")).encode(), 1, wbits=-12)
 
 
 def unpack_pieces(packed: bytes) -> list[Piece]:
@@ -20503,7 +20503,7 @@ class McpServer:
         if not line.strip():
             return None
         try:
-            message = json.loads(line.decode("utf-8-sig", "replace"))
+            message = json.loads(line.decode(errors="replace").removeprefix(BOM))
         except (ValueError, RecursionError, MemoryError):
             return RpcError(PARSE_ERROR, "the line is not JSON").reply()
         if not isinstance(message, list):
@@ -20653,7 +20653,9 @@ def skip_long_message(start: bytes) -> object:
 
 
 def serve_mcp(start: str, store: str, host: str = "") -> Result:
-    McpServer(HOSTS.get(host), store).serve()
+    if host and host not in HOSTS:
+        raise Problem(f"host is {shorten(host, 60)!r}; give one of {', '.join(HOSTS)}")
+    McpServer(HOSTS[host] if host else None, store).serve()
     return PlainText("")
 
 
@@ -20721,7 +20723,8 @@ def hook_command() -> Command:
 
 
 def mcp_command() -> Command:
-    options = [host_option("the calling host; with none, the rules go into the server's instructions")]
+    # To list the hosts as choices would load them all, and slow every start.
+    options = [Option("host", "text", "the calling host; with none, the rules go into the server's instructions")]
     return Command(serve_mcp, "Serve the memory over MCP on stdin and stdout", "mcp", options, takes="folder")
 
 

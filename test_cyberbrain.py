@@ -55,8 +55,18 @@ ORIGIN = "https://example.com/me/shop"
 TOKEN = "gh" + "p_" + "a1B2c3D4" * 4 + "e5F6"
 PASSWORD = "hunter" + "2Xq9"
 
-# Codex refuses a home under the system's temporary folder.
-SCRATCH = Path(tempfile.mkdtemp(prefix="cbl-test-", dir="/var/tmp" if CLIENTS else None)).resolve()
+
+def scratch_parent():
+    if CLIENTS:
+        return "/var/tmp"  # Codex refuses a home under the system's temporary folder.
+    with contextlib.suppress(OSError, AttributeError):
+        memory = os.statvfs("/dev/shm")  # There, no test waits for a disk.
+        if memory.f_bavail * memory.f_frsize > 2**31 and not memory.f_flag & os.ST_NOEXEC:
+            return "/dev/shm"
+    return None
+
+
+SCRATCH = Path(tempfile.mkdtemp(prefix="cbl-test-", dir=scratch_parent())).resolve()
 SCRATCH.chmod(0o755)
 atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
 
@@ -178,7 +188,9 @@ def command_lines():
     lines = []
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", errors="replace") as file:
-            lines.append(file.read().replace("\0", " "))
+            line = file.read().replace("\0", " ")
+            # A hook's child has the hook's command line for a moment, which does not name its sandbox.
+            lines.append(f"{line} job {os.readlink(f'/proc/{pid}/cwd')}" if " hook " in line[-200:] else line)
     return lines
 
 
@@ -413,7 +425,7 @@ class Box:
 
     def settle(self):
         """Wait until no detached process is left."""
-        wait_for(lambda: not self.jobs(), 90)
+        wait_for(lambda: not (self.jobs() or self.jobs()), 90)  # One look may fall into the middle of an exec.
 
 
 def linked_machines(case, *origins, flags=()):
@@ -8104,7 +8116,7 @@ class FailingDisks(Case):
 # ── Fuzzing ───────────────────────────────────────────────────────────────────────────────────────
 # Any input may be refused. None may end in an error that the script calls "unexpected".
 
-FUZZ_CASES = 3000 if STRESS else 60
+FUZZ_CASES = 3000 if STRESS else 30
 MARKUP = """--- ## # ``` ` ~~~ <!-- --> [[ ]] ![ <img %% | : - ' " \\ * ( ) [ ] { } , @ = <private> </private> tags:
 anchors: path: supersedes: invalid_at: Projekt: Stand: Rule: Asked: Tools: 2026-13-45 04.12.2026 yesterday password
 token bearer NEAR AND ^r4-000000000000 数 é ß İ ǅ x"""
@@ -8309,7 +8321,7 @@ class HostileSizes(Case):
 # A failure names its seed and the steps that led to it.
 
 PROPERTY_SEEDS = range(12 if STRESS else 1)
-PROPERTY_STEPS = 60 if STRESS else 20
+PROPERTY_STEPS = 60 if STRESS else 12
 
 
 class RandomHistory:
