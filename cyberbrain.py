@@ -2084,11 +2084,14 @@ def slug(text: str) -> str:
     """Return the valid name for any title. Titles in other scripts stay distinct."""
     if is_name(text):
         return text
-    import unicodedata
+    if text.isascii():
+        text = plain = text.lower()
+    else:
+        import unicodedata
 
-    text = unicodedata.normalize("NFKC", text).casefold()
-    plain = unicodedata.normalize("NFD", text.translate(UMLAUTS))
-    name = "-".join(re.findall("[a-z0-9]+", re.sub("[\u0300-\u036f]", "", plain)))
+        text = unicodedata.normalize("NFKC", text).casefold()
+        plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text.translate(UMLAUTS)))
+    name = "-".join(re.findall("[a-z0-9]+", plain))
     lost_letters = any(char.isalnum() and not char.isascii() for char in plain)
     if is_name(name) and not lost_letters:
         return name
