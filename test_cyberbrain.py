@@ -578,6 +578,10 @@ class TheFile(Case):
         self.assertEqual(done.returncode, 1)
         self.assertRegex(done.stderr, r"\Acbl: [^\n]*3\.11[^\n]*\n\Z")
 
+    def test_with_no_python_at_all_the_person_is_told_at_session_start(self):
+        done = self.box.run(SCRIPT, "hook", "session-start", env={"PATH": "/none"})
+        self.assertIn("needs Python", json.loads(done.stdout)["systemMessage"])
+
     def test_a_python_without_sqlite_gets_one_sentence(self):
         code = f"{IMPORT_SCRIPT}; sys.modules['sqlite3'] = sys.modules['_sqlite3'] = None"
         done = self.box.run("python3", "-IB", "-c", f"{code}; sys.exit(cyberbrain.main(['cbl', 'recall', 'x']))")
@@ -2411,6 +2415,26 @@ class RecallOfSessions(HistoryCase):
         self.assertEqual(self.cited("what did we do yesterday?"), [yesterday])
         self.assertEqual(self.cited("where did we leave off?"), [today, yesterday, older])
 
+    def test_a_question_about_sessions_that_stop_is_not_one_for_the_log(self):
+        self.past_turn(1, "Rename the table")
+        self.box.drop("revoke", "To stop a session, call revoke(). Sessions stopped working in May.")
+        for question in ("how do I stop a session?", '"stopped working"', "sessions stopped working"):
+            self.assertEqual(self.box.found(question)[:1], ["revoke"], question)
+
+    def test_a_day_with_no_session_gives_the_last_one_before_it(self):
+        citation = self.past_turn(5, "Rename the table")
+        self.assertHolds(self.box.cbl("recall", "what did we do yesterday?"), "no session at that time", citation)
+
+    def test_a_question_about_open_work_finds_the_hand_off_in_either_language(self):
+        self.box.cbl("remember", "Open: refunds")
+        for question in ("what is still open?", "was ist noch offen?"):
+            self.assertRegex(self.box.cbl("recall", question), r"(?s)\Ar2-.*refunds", question)
+
+    def test_a_reversal_is_seen_through_also(self):
+        self.past_turn(9, "Which queue for emails?", "We use RabbitMQ as the queue for emails.")
+        later = self.past_turn(2, "Simplify the setup", "The email queue now runs on Redis; RabbitMQ is removed.")
+        self.assertEqual(self.box.hits("which message broker?", "--also", "queue emails")[0]["citation"], later)
+
     def test_a_time_in_a_question_puts_its_turns_first(self):
         better = self.past_turn(9, "Tune the cache", "The cache is faster.")
         in_time = self.past_turn(1, "Look at the logs", "The cache had one miss.")
@@ -3503,6 +3527,10 @@ class SessionContents(Case):
             started = time.monotonic()
             self.assertIn("Never push.", self.box.injected())
             self.assertLess(time.monotonic() - started, 3)
+
+    def test_a_note_is_named_before_any_recall_has_indexed_it(self):
+        self.box.write("fresh-finding", "Apples.")
+        self.assertIn("Recent notes: fresh-finding", self.box.injected())
 
 
 # ── Settings files ────────────────────────────────────────────────────────────────────────────────
@@ -6128,6 +6156,16 @@ class LossOnOneMachine(TextCase):
         sync_in_turn(*self.boxes)
         self.assertEqual([box.recalls("quokkas") for box in self.boxes], [True, True])
 
+    def test_deleting_the_backups_brings_no_forgotten_entry_back(self):
+        box = self.first
+        box.cbl("init", "--brain-remote", box.new_remote("brain.git"))
+        box.cbl("remember", "I keep quokkas.", "--title", "Pet")
+        box.cbl("sync")
+        box.cbl("forget", "Pet")
+        shutil.rmtree(box.brain / "_backups")
+        box.cbl("sync")
+        self.assertFalse(box.recalls("quokkas"))
+
     def test_a_removed_project_keeps_its_lines_in_the_other_machines_lists(self):
         first, second = self.boxes
         blog = first.new_project("blog", init=False)
@@ -6697,7 +6735,43 @@ class Undo(InstallCase):
             self.assertEqual((settings.read_text(), self.program.exists()), ("{ }", False))
 
 
+class ToyInstall(InstallCase):
+    def test_a_host_of_one_class_is_wired_captured_and_unwired(self):
+        box = self.box
+        toy = """
+class Toy(Host):
+    name = "toy"
+    title = "Toy"
+
+    def files(self, wiring):
+        return [JsonSettings(self.hooks_path(wiring.local), [HookGroups(wiring, self.events)])]
+
+"""
+        source = (
+            SCRIPT.read_text().replace("\nHOSTS", toy + "\nHOSTS", 1).replace("QwenCode(),", "QwenCode(), Toy(),", 1)
+        )
+        box.script = put(box.top / "cyberbrain.py", source)
+        box.script.chmod(0o755)
+        box.cbl("install", ".", "--host", "toy")
+        box.run(
+            "/bin/sh",
+            "-c",
+            self.hook_lines(".toy/settings.json")["Stop"],
+            stdin='{"session_id": "s", "last_assistant_message": "Quokka."}',
+        )
+        self.assertHolds(box.journal(), "*toy*", "Quokka.")
+        box.cbl("install", "--undo")
+        self.assertEqual(files_holding(box.home / ".toy", "cbl"), [])
+
+
 class SilentFailures(InstallCase):
+    def test_undo_cleans_a_local_checkout_that_has_moved(self):
+        box = self.box
+        box.cbl("install", ".", "--local", "--host", "claude")
+        box.project = box.project.rename(box.home / "moved")
+        box.cbl("install", "--undo")
+        self.assertEqual(files_holding(box.project / ".claude", "cbl"), [])
+
     def setUp(self):
         super().setUp()
         self.box.cbl("install", ".", "--host", "claude")
