@@ -5531,11 +5531,13 @@ def repeats(candidate: Candidate, shown: Candidate) -> bool:
 
 
 def without_repeats(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Keep one candidate for each fact: the one in the lowest ring, in the place of the best."""
+    """Keep one candidate for each fact: the one in the lowest ring, or the turn before its summary."""
     kept: list[Candidate] = []
     for candidate in candidates:
         for place, shown in enumerate(kept):
-            if candidate.ring < shown.ring and not candidate.is_outdated and repeats(shown, candidate):
+            is_same_session = candidate.kind == JOURNAL and candidate.sources == shown.sources != ""
+            is_first_hand = candidate.ring < shown.ring or (is_same_session and candidate.moment <= shown.moment)
+            if is_first_hand and not candidate.is_outdated and repeats(shown, candidate):
                 candidate.score = shown.score
                 kept[place] = candidate
                 break
@@ -7567,7 +7569,7 @@ def show(project: Project, target: str, page: int | None = None, all: bool = Fal
     caveats = ["the cited passage has changed since; this is the text as it is now"] if is_changed else []
     if pages > 1:
         caveats.append(f"page {page} of {pages}; there is more: pass another page")
-    caveats += query_index(project, marks, all)
+    caveats += with_index(project, marks, all)  # Finding the page has just refreshed it.
     line = block.start + 1 if block else 1
     return Shown(
         citation=citation or (block.citation if block else found.citation),
@@ -16146,6 +16148,15 @@ def day_file_pieces(path: str, text: str) -> dict[str, tuple[float, str]]:
     return pieces
 
 
+def merge_twice_imported(ours: str, theirs: str) -> str:
+    """Merge a turn that both machines imported. Its heading has local time, and either may have been edited since."""
+    headings, _, bodies = zip(ours.partition("\n"), theirs.partition("\n"))
+    marks = {body.partition("\n")[0] for body in bodies}
+    if len(marks) > 1:  # One is of format 1, so all of it differs.
+        return min(ours, theirs)
+    return f"{max(headings, key=len)}\n{merge_markdown('', *bodies).rstrip()}"
+
+
 def merge_day_file(path: str, base: str, ours: str, theirs: str) -> str:
     """Merge entry by entry, in the order of their times."""
     old, mine, other = (day_file_pieces(path, text) for text in (base, ours, theirs))
@@ -16159,7 +16170,7 @@ def merge_day_file(path: str, base: str, ours: str, theirs: str) -> str:
         elif before or not key:
             text = merge_markdown(before, our_text, their_text).rstrip()
         else:
-            text = min(our_text, their_text)  # Both machines imported the same turn.
+            text = merge_twice_imported(our_text, their_text)
         if text:
             merged.append((moment, text + "\n"))
     merged.sort(key=lambda item: item[0])

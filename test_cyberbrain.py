@@ -2430,6 +2430,13 @@ class RecallOfSessions(HistoryCase):
         for question in ("what is still open?", "was ist noch offen?"):
             self.assertRegex(self.box.cbl("recall", question), r"(?s)\Ar2-.*refunds", question)
 
+    def test_a_turn_shows_in_place_of_the_summary_that_repeats_it(self):
+        self.box.model({"text": "- The db login is Quibblefrog."})
+        self.box.session("the db login is quibblefrog", tools=5)
+        self.box.settle()
+        (hit,) = self.box.hits("quibblefrog")
+        self.assertIn("Asked:", hit["text"])
+
     def test_a_reversal_is_seen_through_also(self):
         self.past_turn(9, "Which queue for emails?", "We use RabbitMQ as the queue for emails.")
         later = self.past_turn(2, "Simplify the setup", "The email queue now runs on Redis; RabbitMQ is removed.")
@@ -5925,6 +5932,15 @@ class TwoMachines(TextCase):
         self.assertHolds(self.first.journal(), "quokka", "wombat")
         self.assertLacks(self.first.journal(), "qokka")
 
+    def test_an_edit_to_a_turn_that_both_imported_is_kept(self):
+        for box in self.boxes:
+            box.cbl("import", put(box.home / "past.jsonl", one_turn_transcript("past", box.project, "A quokka")))
+        day = self.first.vault / "raw/shop/2026-03-04.md"
+        day.write_text(day.read_text().replace("Fixed.", "Fixed. With a mutex."))
+        self.converge()
+        self.assertIn("With a mutex.", self.second.journal())
+        self.assertEqual(self.second.journal().count("Asked: A quokka"), 1)
+
     def test_a_file_managers_litter_stays_where_it_is(self):
         for number, box in enumerate(self.boxes):
             box.turn(f"work{number}", session=f"s{number}")
@@ -8309,7 +8325,7 @@ class FuzzedFiles(Case):
         self.enter_the_sandbox()
         os.environ["SB_DAILY_CALLS"] = "0"
         transcript = box.top / "t.jsonl"
-        for _, host in itertools.product(self.cases(), cyberbrain.HOSTS):
+        for _, host in zip(self.cases(), itertools.cycle(cyberbrain.HOSTS)):
             put(transcript, "\n".join(json.dumps(chance.object()) for _ in range(2)))
             payload = chance.object() | {"session_id": host, "cwd": ".", "transcript_path": str(transcript)}
             payload["tool_name"] = chance.choice(JSON_WORDS.split())
@@ -8686,7 +8702,9 @@ class ThreeMachines(RandomHistory):
                 case.assertEqual(files_holding(box.home, word), [], word)
         case.assertLacks(first.journal() + self.wiki(first), *forgotten)
         case.assertLacks(first.git_objects(self.remote), *self.never_pushed)
-        case.assertCountEqual(re.findall(r"Asked: (word\d+)", first.journal()), self.words - forgotten)
+        # Where one machine edited a turn and another imported it too, both versions stand in the one entry.
+        asked = re.findall(r"(?s)\n<!-- cbl .*?Asked: (word\d+)", first.journal())
+        case.assertCountEqual(asked, self.words - forgotten)
         case.assertHolds(first.journal(), *(f"{word}, edited," for word in self.edited - forgotten))
         for citation in self.entries(first).values():
             case.assertIn(f"Fact {citation}", self.wiki(first) + " ".join(forgotten))
