@@ -5299,7 +5299,7 @@ class Candidate:
         self.moment = moment
         self.tool_terms = tool_terms
         self.citation = citation
-        self.sources = sources  # the citations that a claim rests on; of an entry, its session
+        self.sources = sources  # the citations that a claim rests on; of an entry, its session, then "summary" if one
         self.changes = changes  # see `announced_changes`
         self.score = 0.0
         self.clues: list[Clue] = []  # the words that it holds, and the cues
@@ -5368,7 +5368,7 @@ def add_sessions(candidates: Iterable[Candidate]) -> None:
     sessions: dict[str, list[Candidate]] = {}
     for candidate in candidates:
         if candidate.kind == JOURNAL and candidate.sources:
-            sessions.setdefault(candidate.sources, []).append(candidate)
+            sessions.setdefault(candidate.sources.removesuffix(" summary"), []).append(candidate)
     for turns in sessions.values():
         best, *others = sorted(turns, key=standing_order)
         if others:
@@ -5535,8 +5535,7 @@ def without_repeats(candidates: Iterable[Candidate]) -> list[Candidate]:
     kept: list[Candidate] = []
     for candidate in candidates:
         for place, shown in enumerate(kept):
-            is_same_session = candidate.kind == JOURNAL and candidate.sources == shown.sources != ""
-            is_first_hand = candidate.ring < shown.ring or (is_same_session and candidate.moment <= shown.moment)
+            is_first_hand = candidate.ring < shown.ring or shown.sources == f"{candidate.sources} summary"
             if is_first_hand and not candidate.is_outdated and repeats(shown, candidate):
                 candidate.score = shown.score
                 kept[place] = candidate
@@ -5929,7 +5928,7 @@ def entry_parts(entry: JournalEntry) -> Iterator[PagePart]:
         pieces = tool_lines[:1] or pieces_of(entry.title, entry.start, entry.citation, "text")
     for group in group_pieces(pieces, ENTRY_PART_SIZE):
         page_part = PagePart("", group, entry.time)
-        page_part.sources = [entry.tag]
+        page_part.sources = [entry.tag, "summary"] if entry.kind == "summary" else [entry.tag]
         page_part.changes = announced_changes("\n".join(piece.text for piece in group if piece.label != "tools"))
         page_part.tool_lines, tool_lines = tool_lines, []
         yield page_part
