@@ -189,8 +189,9 @@ def command_lines():
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", errors="replace") as file:
             line = file.read().replace("\0", " ")
-            # A hook's child has the hook's command line for a moment, which does not name its sandbox.
-            lines.append(f"{line} job {os.readlink(f'/proc/{pid}/cwd')}" if " hook " in line[-200:] else line)
+            # For a moment a hook's child has the hook's command line, and then none. Its folder tells whose it is.
+            is_starting = not line or " hook " in line[-200:]
+            lines.append(f"a job in {os.readlink(f'/proc/{pid}/cwd')}" if is_starting else line)
     return lines
 
 
@@ -425,7 +426,7 @@ class Box:
 
     def settle(self):
         """Wait until no detached process is left."""
-        wait_for(lambda: not (self.jobs() or self.jobs()), 90)  # One look may fall into the middle of an exec.
+        wait_for(lambda: not (self.jobs() or self.jobs()), 90)  # One look can miss a process in the middle of exec.
 
 
 def linked_machines(case, *origins, flags=()):
