@@ -4362,6 +4362,10 @@ class KnownProject(Record):
         return None
 
     @classmethod
+    def of_shelf(cls, shelf: Shelf) -> KnownProject | None:
+        return next(filter(None, map(cls.find, shelf.ids)), None)
+
+    @classmethod
     def store(cls, identity: str, known: KnownProject | None) -> None:
         """Replace or remove what is known of a project."""
         with locked(make_private(setup_path())):
@@ -4782,7 +4786,7 @@ def identify_format_1(project: Project, site: Site, config: Config) -> None:
         matches += [row for row in own if row.place == place]
     if matches:
         project.shelf = vault.shelf(matches[0].name, rows)
-        known = next(filter(None, map(KnownProject.find, project.shelf.ids)), None)
+        known = KnownProject.of_shelf(project.shelf)
         project.id = known.id if known else matches[0].ids[-1]
     else:
         project.shelf = vault.shelf(config.project or vault.free_name(site.default_name, project.id), rows)
@@ -15236,7 +15240,7 @@ class Router:
 
 def project_of(shelf: Shelf) -> Project | None:
     """Return the project that a shelf belongs to, as its own config has it now; None if it is not set up here."""
-    known = next(filter(None, map(KnownProject.find, shelf.ids)), None)
+    known = KnownProject.of_shelf(shelf)
     if not known:
         return None
     project = known.open_with_checkout()
@@ -16254,7 +16258,7 @@ def apply_ledgers(shelf: Shelf, files: Sequence[str]) -> None:
     journals = [path for path in files if inside(path, shelf.raw_folder) and path.endswith(".md")]
     pages = [path for path in files if inside(path, shelf.wiki_folder) and path.endswith(".md")]
     pages = [path for path in pages if shelf.name or basename(path) not in ("index.md", "log.md")]
-    if any(KnownProject.find(identity) for identity in shelf.ids):
+    if KnownProject.of_shelf(shelf):
         pin_citations(shelf, journals)
     cut_forgotten(shelf, journals)
     Wiki(shelf).apply_ledgers(pages)
@@ -16496,7 +16500,7 @@ def refuse_unasked(vault: Vault, names: Iterable[str]) -> None:
     """Refuse to push the text of a project that did not name the vault's remote."""
     unasked = []
     for shelf in map(vault.shelf, names):
-        known = next(filter(None, map(KnownProject.find, shelf.ids)), None)
+        known = KnownProject.of_shelf(shelf)
         if shelf.ids and not (known and vault.repository.has_origin(known.settings.remote)):
             unasked.append(shelf.name)
     if unasked:
@@ -16821,6 +16825,11 @@ def project_folder(start: str) -> str:
     return root
 
 
+def refuse_unfit_name(name: str) -> None:
+    if folder_name(name) != name:
+        raise Problem(f"{shorten(name, 60)!r} cannot name a project's folder; try {folder_name(name)!r}")
+
+
 class Initialised(Result):
     store: str
     name: str = ""
@@ -16916,7 +16925,7 @@ class Setup:
         if self.by_agent:
             raise Problem(f"joining a project is the operator's; ask them to run: cbl init --project {shelf.name}")
         project = self.project
-        known = next(filter(None, map(KnownProject.find, shelf.ids)), None)
+        known = KnownProject.of_shelf(shelf)
         if project.shelf:
             KnownProject.store(project.id, None)
         project.id = known.id if known else shelf.ids[0]
@@ -16946,7 +16955,7 @@ class Setup:
 
     def hint_at_namesakes(self, vault: Vault) -> None:
         """A project whose origin changed, or that has none, may be one that the vault knows."""
-        unknown = [shelf.name for shelf in vault.shelves() if shelf.ids and not any(map(KnownProject.find, shelf.ids))]
+        unknown = [shelf.name for shelf in vault.shelves() if shelf.ids and not KnownProject.of_shelf(shelf)]
         namesakes = [self.site.default_name] if self.project.name != self.site.default_name else []
         namesakes += [known.name for known in KnownProject.all() if self.site.origin in known.former_origins]
         if self.remarks or namesakes or unknown:
@@ -16957,8 +16966,8 @@ class Setup:
     def run(self, vault_folder: str, remote: str, root: str, name: str) -> None:
         project = self.project
         name = name or project.config.project
-        if folder_name(name) != name and name:
-            raise Problem(f"{shorten(name, 60)!r} cannot name a project's folder; try {folder_name(name)!r}")
+        if name:
+            refuse_unfit_name(name)
         namesakes = [known for known in KnownProject.all() if known.name == name and known.id not in project.ids]
         if len(namesakes) > 1 and not vault_folder:
             raise Problem(f"several projects are called {name}; add --vault DIR to say which (see `cbl projects`)")
@@ -17091,8 +17100,7 @@ def all_projects(current: Project) -> list[tuple[Project, str]]:
 
 def rename_project(project: Project, name: str) -> str:
     shelf = project.need_shelf()
-    if folder_name(name) != name:
-        raise Problem(f"{shorten(name, 60)!r} cannot name a project's folder; try {folder_name(name)!r}")
+    refuse_unfit_name(name)
     taken = set(shelf.vault.other_projects(shelf.name, removed_too=True)).difference(shelf.other_names)
     if name.casefold() in map(str.casefold, taken):
         raise Problem(f"the vault already has a project called {name}; choose another name")
